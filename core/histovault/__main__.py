@@ -1,0 +1,5 @@
+"""`python -m histovault`."""
+
+from histovault.cli.main import main
+
+raise SystemExit(main())

@@ -1,0 +1,5 @@
+"""The import, export and features commands."""
+
+import typer
+
+app = typer.Typer()

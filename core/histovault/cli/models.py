@@ -1,0 +1,5 @@
+"""The models and ui commands."""
+
+import typer
+
+app = typer.Typer()

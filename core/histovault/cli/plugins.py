@@ -1,0 +1,5 @@
+"""The plugins commands."""
+
+import typer
+
+app = typer.Typer()

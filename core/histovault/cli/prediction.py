@@ -1,0 +1,5 @@
+"""The predict and heatmap commands."""
+
+import typer
+
+app = typer.Typer()

@@ -1,0 +1,5 @@
+"""The screen command."""
+
+import typer
+
+app = typer.Typer()

@@ -1,0 +1,1 @@
+"""Tables, ids, labels and folds."""

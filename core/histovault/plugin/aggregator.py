@@ -1,0 +1,93 @@
+"""The contract for aggregators."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from histovault.plugin.spec import Spec
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
+
+@dataclass(frozen=True)
+class Bags:
+    """A batch of patients, padded to one length.
+
+    Attributes:
+        features: (bags, tiles, width).
+        mask: (bags, tiles), true for real tiles, which come first. Padding must change no output.
+        coords_um: (bags, tiles, 2) as x and y, if the spec asks for coordinates.
+        slide_index: (bags, tiles): which of the patient's slides a tile is on. Comes with `coords_um`.
+        covariates: (bags,) for each declared covariate that the cohort has: an index into its levels
+            in `ModelShape.covariates`, or -1 where it is missing.
+    """
+
+    features: Tensor
+    mask: Tensor
+    coords_um: Tensor | None = None
+    slide_index: Tensor | None = None
+    covariates: Mapping[str, Tensor] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class BagOutput:
+    """What an aggregator makes of a batch.
+
+    Attributes:
+        logits: (bags, outputs).
+        tile_scores: (bags, tiles) or (bags, tiles, outputs): attention, on any rising scale.
+        tile_logits: (bags, tiles, outputs), where the model judges single tiles.
+        embedding: (bags, any width): one vector for each bag.
+        extras: Whatever the module's own `auxiliary_loss` needs.
+    """
+
+    logits: Tensor
+    tile_scores: Tensor | None = None
+    tile_logits: Tensor | None = None
+    embedding: Tensor | None = None
+    extras: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class ModelShape:
+    """What a model has to fit.
+
+    Attributes:
+        width: The length of the input vectors.
+        outputs: One for each binary or survival target, and one for each class of a multi-class one.
+        heads: The outputs of each target, in order. They sum to `outputs`.
+        covariates: The levels of each declared covariate that the cohort has.
+        tile_um: The side of a tile, where it is known.
+    """
+
+    width: int
+    outputs: int
+    heads: tuple[int, ...] = ()
+    covariates: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    tile_um: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class AggregatorSpec(Spec):
+    """An aggregator: give `build` or `estimator`.
+
+    Attributes:
+        build: Makes a module from `Bags` to `BagOutput`. It may have a method
+            `auxiliary_loss(bags, output, labels)` that returns a scalar; `labels` is (bags, outputs)
+            of 1, 0 and NaN for missing (one-hot for classes, all NaN for survival).
+        estimator: Makes a scikit-learn estimator, which is fitted on one mean vector for each patient.
+        training: Trainer settings whose defaults differ for this aggregator.
+        needs_coordinates: Whether `Bags.coords_um` must be there.
+        covariates: Cohort columns that it takes as inputs, where the cohort has them.
+        read_checkpoint: Turns the tensors of a published checkpoint into the module's own state dict.
+    """
+
+    build: Callable[[ModelShape, Mapping[str, Any]], nn.Module] | None = None
+    estimator: Callable[[Mapping[str, Any]], Any] | None = None
+    training: Mapping[str, Any] = field(default_factory=dict)
+    needs_coordinates: bool = False
+    covariates: tuple[str, ...] = ()
+    read_checkpoint: Callable[[Mapping[str, Tensor]], dict[str, Tensor]] | None = None

@@ -1,0 +1,1 @@
+"""The facade: one file for each group of verbs."""

@@ -1,0 +1,7 @@
+"""Embedding slides."""
+
+from histovault.project.workspace import Workspace
+
+
+class EmbeddingVerbs(Workspace):
+    """Embedding slides."""

@@ -1,0 +1,23 @@
+"""The one object that users and the command line talk to."""
+
+from histovault.project.audits import AuditVerbs
+from histovault.project.embedding import EmbeddingVerbs
+from histovault.project.features import FeatureVerbs
+from histovault.project.models import ModelVerbs
+from histovault.project.plugins import PluginVerbs
+from histovault.project.prediction import PredictionVerbs
+from histovault.project.screening import ScreenVerbs
+from histovault.project.training import TrainingVerbs
+
+
+class Project(
+    PredictionVerbs,
+    TrainingVerbs,
+    AuditVerbs,
+    ScreenVerbs,
+    ModelVerbs,
+    EmbeddingVerbs,
+    FeatureVerbs,
+    PluginVerbs,
+):
+    """A folder of feature sets, model versions and audits."""

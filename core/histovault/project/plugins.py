@@ -1,0 +1,7 @@
+"""Listing and checking plugins."""
+
+from histovault.project.workspace import Workspace
+
+
+class PluginVerbs(Workspace):
+    """Listing and checking plugins."""

@@ -1,0 +1,7 @@
+"""Screening cohorts."""
+
+from histovault.project.workspace import Workspace
+
+
+class ScreenVerbs(Workspace):
+    """Screening cohorts."""

@@ -1,0 +1,7 @@
+"""Training models."""
+
+from histovault.project.workspace import Workspace
+
+
+class TrainingVerbs(Workspace):
+    """Training models."""

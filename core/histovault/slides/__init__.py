@@ -1,0 +1,1 @@
+"""Finding slides, reading their pixels and laying tile grids on them."""

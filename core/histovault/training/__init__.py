@@ -1,0 +1,1 @@
+"""Tasks, bags, the trainer, saved models and prediction."""

@@ -1,0 +1,6 @@
+from histovault.plugin import hookimpl
+
+
+@hookimpl
+def register_encoders() -> list:
+    return []

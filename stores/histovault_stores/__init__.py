@@ -1,0 +1,1 @@
+"""Zarr feature sets, and other tools' formats in and out."""

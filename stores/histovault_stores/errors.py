@@ -1,0 +1,9 @@
+"""What can go wrong in a feature store. Every message names the cause and the remedy."""
+
+
+class StoreError(ValueError):
+    """The store cannot do what was asked."""
+
+
+class DamagedError(StoreError):
+    """Stored features are missing, cut short or changed."""
