@@ -23,6 +23,8 @@ class Bags:
         slide_index: (bags, tiles): which of the patient's slides a tile is on. Comes with `coords_um`.
         covariates: (bags,) for each declared covariate that the cohort has: an index into its levels
             in `ModelShape.covariates`, or -1 where it is missing.
+        tile_weights: (bags, tiles): how many of the bag's tiles each sampled one stands for. It is there
+            only in training, and only if the spec sets `remembered_tiles`.
     """
 
     features: Tensor
@@ -30,6 +32,7 @@ class Bags:
     coords_um: Tensor | None = None
     slide_index: Tensor | None = None
     covariates: Mapping[str, Tensor] = field(default_factory=dict)
+    tile_weights: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -72,14 +75,16 @@ class ModelShape:
 
 @dataclass(frozen=True, kw_only=True)
 class AggregatorSpec(Spec):
-    """An aggregator: give `build` or `estimator`.
+    """An aggregator: give `build` or `estimator`. With neither, it is the trainer's own linear model.
 
     Attributes:
         build: Makes a module from `Bags` to `BagOutput`. It may have a method
             `auxiliary_loss(bags, output, labels)` that returns a scalar; `labels` is (bags, outputs)
             of 1, 0 and NaN for missing (one-hot for classes, all NaN for survival).
         estimator: Makes a scikit-learn estimator, which is fitted on one mean vector for each patient.
+        trusted_types: Full names of the classes in a fitted estimator that skops does not trust by itself.
         training: Trainer settings whose defaults differ for this aggregator.
+        pooled: Whether a patient's mean vector is all that it needs. It then gets bags of that one vector.
         needs_coordinates: Whether `Bags.coords_um` must be there.
         covariates: Cohort columns that it takes as inputs, where the cohort has them.
         read_checkpoint: Turns the tensors of a published checkpoint into the module's own state dict.
@@ -88,6 +93,8 @@ class AggregatorSpec(Spec):
     build: Callable[[ModelShape, Mapping[str, Any]], nn.Module] | None = None
     estimator: Callable[[Mapping[str, Any]], Any] | None = None
     training: Mapping[str, Any] = field(default_factory=dict)
+    pooled: bool = False
+    trusted_types: tuple[str, ...] = ()
     needs_coordinates: bool = False
     covariates: tuple[str, ...] = ()
     read_checkpoint: Callable[[Mapping[str, Tensor]], dict[str, Tensor]] | None = None
