@@ -5,7 +5,7 @@ Importing it loads neither torch nor pandas, so that listing plugins stays quick
 
 from histovault.errors import InputError
 from histovault.plugin.aggregator import AggregatorSpec, BagOutput, Bags, ModelShape
-from histovault.plugin.analysis import AnalysisSpec
+from histovault.plugin.analysis import AnalysisSpec, AuditSettings, Case, Evidence, Target
 from histovault.plugin.encoder import EncoderFamily, EncoderRequest, EncoderSpec, Preprocessing
 from histovault.plugin.hooks import CONTRACT_VERSION, hookimpl
 from histovault.plugin.tissue import SlideView, TissueFinderSpec, TissueMask
@@ -14,15 +14,19 @@ __all__ = [
     "CONTRACT_VERSION",
     "AggregatorSpec",
     "AnalysisSpec",
+    "AuditSettings",
     "BagOutput",
     "Bags",
+    "Case",
     "EncoderFamily",
     "EncoderRequest",
     "EncoderSpec",
+    "Evidence",
     "InputError",
     "ModelShape",
     "Preprocessing",
     "SlideView",
+    "Target",
     "TissueFinderSpec",
     "TissueMask",
     "hookimpl",

@@ -1,0 +1,50 @@
+"""What the tests share: corrections, codes for groups, and quadratic forms."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy import special
+
+
+class ChiSquare(NamedTuple):
+    """A test statistic, its degrees of freedom and its p-value, which is NaN where nothing can be tested."""
+
+    statistic: float
+    freedom: int
+    p: float
+
+
+def benjamini_hochberg(p_values: ArrayLike) -> np.ndarray:
+    """The q-values. NaNs stay NaN, and do not count as tests."""
+    p = np.asarray(p_values, dtype=float)
+    order = np.argsort(p)[: np.count_nonzero(~np.isnan(p))]
+    q = np.full(len(p), np.nan)
+    q[order] = np.minimum.accumulate((p[order] * len(order) / np.arange(1, len(order) + 1))[::-1])[::-1]
+    return q
+
+
+def crossed(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """Codes 0, 1, 2… for the combinations of two codes that occur."""
+    return np.unique(first.astype(np.int64) * (int(second.max()) + 1) + second, return_inverse=True)[1]
+
+
+def count_table(rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+    """How often each combination of two codes occurs."""
+    shape = int(rows.max(initial=0)) + 1, int(columns.max(initial=0)) + 1
+    cells = rows.astype(np.int64) * shape[1] + columns
+    return np.bincount(cells, minlength=shape[0] * shape[1]).reshape(shape)
+
+
+def pseudo_inverse(matrix: np.ndarray) -> tuple[np.ndarray, int]:
+    """The inverse of a covariance matrix within its range, and its rank."""
+    sizes, directions = np.linalg.eigh(matrix)
+    kept = sizes > 1e-9 * max(sizes.max(initial=0), 1)
+    return (directions[:, kept] / sizes[kept]) @ directions[:, kept].T, int(kept.sum())
+
+
+def quadratic_test(excess: np.ndarray, covariance: np.ndarray) -> ChiSquare:
+    """Whether sums that should be zero are too far from it."""
+    inverse, freedom = pseudo_inverse(covariance)
+    statistic = max(float(excess @ inverse @ excess), 0.0)
+    return ChiSquare(statistic, freedom, float(special.chdtrc(freedom, statistic)) if freedom else np.nan)
