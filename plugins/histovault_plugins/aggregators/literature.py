@@ -1,0 +1,75 @@
+"""The records of the aggregators that follow one paper each."""
+
+from pkgutil import resolve_name
+from typing import Any
+
+from histovault.plugin import AggregatorSpec
+
+
+def _lazy(name: str) -> Any:
+    return lambda *arguments: resolve_name(f"{__package__}.{name}")(*arguments)
+
+
+SPECS = (
+    AggregatorSpec(
+        name="dsmil",
+        summary="A critical tile, and attention by similarity to it (Li 2021)",
+        build=_lazy("dsmil:Dsmil"),
+        settings={"hidden": 128, "dropout": 0.25, "critical_weight": 0.5},
+    ),
+    AggregatorSpec(
+        name="transmil",
+        summary="Two Nyström attention layers with a convolutional position code between (Shao 2021)",
+        build=_lazy("transmil:TransMil"),
+        settings={"hidden": 128, "heads": 4, "landmarks": 128, "dropout": 0.1},
+    ),
+    AggregatorSpec(
+        name="toad",
+        summary="Attention pooling for each target, with sex as an input (Lu 2021)",
+        build=_lazy("toad:Toad"),
+        settings={"hidden": 128, "attention_hidden": 64, "dropout": 0.25},
+        training={"max_tiles": 512, "remembered_tiles": 64},
+        covariates=("sex",),
+    ),
+    AggregatorSpec(
+        name="tilewise",
+        summary="A linear model on tiles, averaged over the patient (Fu 2020)",
+        build=_lazy("tilewise:Tilewise"),
+        settings={"tile_weight": 1.0},
+    ),
+    AggregatorSpec(
+        name="slidegraph",
+        summary="EdgeConv layers on the Delaunay graph of the tiles (Lu 2022)",
+        build=_lazy("slidegraph:SlideGraph"),
+        settings={"hidden": 64, "layers": 2, "edge_um": 1000.0, "dropout": 0.25},
+        training={"loss": "ranking"},
+        needs_coordinates=True,
+    ),
+    AggregatorSpec(
+        name="chief",
+        summary="Gated attention with organ text, instance and slide-contrast branches (Wang 2024)",
+        build=_lazy("chief:Chief"),
+        read_checkpoint=_lazy("chief:read_checkpoint"),
+        settings={
+            "hidden": 512,
+            "attention_hidden": 256,
+            "dropout": 0.25,
+            "text_encoder": "",
+            "text_width": 768,
+            "instance_tiles": 8,
+            "instance_weight": 0.1,
+            "contrast_weight": 0.1,
+            "temperature": 0.1,
+            "memory": 256,
+        },
+        training={
+            "learning_rate": 3e-4,
+            "schedule": "cosine",
+            "epochs": 50,
+            "patience": 10,
+            "max_tiles": 512,
+            "remembered_tiles": 64,
+        },
+        covariates=("organ",),
+    ),
+)
