@@ -7,3 +7,9 @@ class StoreError(ValueError):
 
 class DamagedError(StoreError):
     """Stored features are missing, cut short or changed."""
+
+
+class MissingSlideError(StoreError, KeyError):
+    """The feature set does not hold the slide."""
+
+    __str__ = ValueError.__str__  # a KeyError would print its message in quotes

@@ -1,0 +1,160 @@
+"""Feature sets on a file system: written aside, flushed, then renamed into place."""
+
+import errno
+import os
+import secrets
+import shutil
+import socket
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from histovault_stores.backend import ABANDONED_AFTER_S, RECORD, SLIDES, STAGING, Files
+
+_ABSENT = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
+_TAKEN = (errno.ENOTEMPTY, errno.EEXIST)
+
+
+@dataclass(frozen=True)
+class Disk:
+    """A `Backend` for local and network file systems. It takes no locks."""
+
+    url: str
+
+    def child(self, name: str) -> "Disk":
+        return Disk(f"{self.url}/{name}")
+
+    def read(self, path: str) -> bytes | None:
+        try:
+            with Path(f"{self.url}/{path}").open("rb", buffering=0) as file:
+                return file.readall()
+        except _ABSENT:
+            return None
+
+    def read_many(self, paths: Sequence[str]) -> list[bytes | None]:
+        return [self.read(path) for path in paths]
+
+    def read_into(self, path: str, buffer: memoryview) -> bytes | None:
+        try:
+            with Path(f"{self.url}/{path}").open("rb") as file:
+                return file.read() if file.readinto(buffer) == len(buffer) else None
+        except _ABSENT:
+            return None
+
+    def entries(self, path: str) -> list[str]:
+        try:
+            return os.listdir(f"{self.url}/{path}")  # noqa: PTH208  # a Path for each name is ten times slower
+        except _ABSENT:
+            return []
+
+    def put(self, path: str, content: bytes) -> None:
+        target = Path(self.url, path)
+        target.parent.mkdir(exist_ok=True)
+        with _scratch(Path(self.url, STAGING)) as scratch:
+            (scratch / "file").write_bytes(content)
+            (scratch / "file").replace(target)
+
+    def create(self, path: str, content: bytes) -> None:
+        target = Path(self.url)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with _scratch(target.parent) as scratch:
+            _write_flushed(scratch, {path: [content]})
+            _rename_if_free(scratch, target)
+        _flush(target.parent)
+
+    def delete(self, path: str) -> None:
+        _discard(Path(self.url, path))
+
+    def publish(self, folder: str, files: Files, record: Callable[[str | None], bytes]) -> None:
+        target, staging = Path(self.url, SLIDES, folder), Path(self.url, STAGING)
+        target.parent.mkdir(exist_ok=True)
+        older: list[Path] = []
+        with _scratch(staging) as scratch:
+            _write_flushed(scratch, {**files, RECORD: [record(None)]})
+            try:
+                # No portable call swaps two folders, so an older result steps aside first.
+                while not _rename_if_free(scratch, target):
+                    with suppress(FileNotFoundError):
+                        older.append(target.rename(staging / _scratch_name()))
+            except BaseException:
+                if older:
+                    _rename_if_free(older[-1], target)
+                raise
+        _flush(target.parent)
+        for result in older:
+            shutil.rmtree(result, ignore_errors=True)
+
+    def unpublished(self) -> set[str]:
+        return set()
+
+    def sweep(self) -> None:
+        for folder in (Path(self.url, STAGING), Path(self.url, SLIDES), Path(self.url).parent):
+            for leftover in folder.glob(".*@*@*@*"):
+                if _abandoned(leftover.name):
+                    _discard(leftover)
+
+
+def _scratch_name() -> str:
+    return f".{int(time.time())}@{os.getpid()}@{secrets.token_hex(6)}@{socket.gethostname()}"
+
+
+def _abandoned(scratch_name: str) -> bool:
+    started_s, process, _, host = scratch_name[1:].split("@", 3)
+    if not (started_s.isdecimal() and process.isdecimal()):
+        return False
+    died_here = host == socket.gethostname() and not psutil.pid_exists(int(process))
+    return died_here or time.time() - int(started_s) > ABANDONED_AFTER_S
+
+
+@contextmanager
+def _scratch(parent: Path) -> Iterator[Path]:
+    # Nothing is made with `parents`: a writer whose set or scratch folder was removed must fail.
+    parent.mkdir(exist_ok=True)
+    folder = parent / _scratch_name()
+    folder.mkdir()
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _discard(path: Path) -> None:
+    """Remove in one step, so that nobody reads, or publishes, half a folder."""
+    with suppress(FileNotFoundError):
+        if path.is_dir():
+            shutil.rmtree(path.rename(path.with_name(_scratch_name())), ignore_errors=True)
+        else:
+            path.unlink()
+
+
+def _rename_if_free(source: Path, target: Path) -> bool:
+    try:
+        source.rename(target)
+    except OSError as error:
+        if error.errno not in _TAKEN:
+            raise
+        return False
+    return True
+
+
+def _write_flushed(root: Path, files: Files) -> None:
+    folders = sorted({path[:end] for path in files for end, letter in enumerate(path) if letter == "/"})
+    for folder in folders:
+        (root / folder).mkdir()
+    for path, pieces in files.items():
+        with (root / path).open("wb") as file:
+            file.writelines(pieces)
+    for path in (*files, *folders, ""):
+        _flush(root / path)
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
