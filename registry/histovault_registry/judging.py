@@ -113,7 +113,7 @@ def _repeats(later: Audit, audit: Audit) -> bool:
 
 
 def _untested(audits: Sequence[Audit]) -> list[str]:
-    """A narrow audit must not open the gate, and another cohort says nothing of the training cohort's sites."""
+    """A narrow audit must not open the gate, nor may another cohort stand in for the training cohort."""
     if all(audit.record.external for audit in audits):
         return ["Its training cohort has no audit. Run `histovault audit` on it without --cohort."]
     anywhere = {(f.target, f.by) for audit in audits for f in audit.record.findings}
