@@ -1,0 +1,157 @@
+"""Patients, what is known about each, and their slides."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import logging
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import pandas as pd
+import pyarrow as pa
+import xxhash
+
+from histovault.cohort.cells import TEXT, arrow_text
+from histovault.cohort.columns import find_column
+from histovault.cohort.ids import SlideIndex, barcode
+from histovault.cohort.tables import text_frame
+from histovault.errors import InputError, listing
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, eq=False)
+class Cohort:
+    """One row for each patient.
+
+    Attributes:
+        table: Text cells, indexed by patient id. A cell is NaN if it is not known, or if rows disagree on it.
+        slides: Each patient's slides, as the tables name them or, after `match`, as the feature set does.
+        samples: For patients without slides, the names by which `match` looks for some.
+        conflicts: For each column on which rows disagree, the first few patients and their values, in words.
+        notes: What was merged, left out or not matched on the way.
+        has_ids: False if the table names nobody, so that its rows stand for patients.
+    """
+
+    table: pd.DataFrame
+    slides: Mapping[str, tuple[str, ...]]
+    samples: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    conflicts: Mapping[str, str] = field(default_factory=dict)
+    notes: tuple[str, ...] = ()
+    has_ids: bool = True
+
+    def __len__(self) -> int:
+        return len(self.table)
+
+    def __repr__(self) -> str:
+        slides = sum(map(len, self.slides.values()))
+        return f"Cohort({len(self):,} patients, {slides:,} slides; columns {listing(self.table.columns)})"
+
+    def _repr_html_(self) -> str:
+        return self.table.to_html(max_rows=10, max_cols=20, show_dimensions=True, na_rep="")
+
+    @property
+    def source(self) -> str:
+        """The tables that it was read from, for messages."""
+        return self.table.attrs.get("source", "the cohort")
+
+    def column(self, name: str) -> pd.Series:
+        """The column that a user named. It is refused if a patient's rows disagree on it."""
+        name = find_column(self.table, name)
+        if name in self.conflicts:
+            raise InputError(
+                f"In {self.source}, rows of one patient disagree on '{name}': {self.conflicts[name]}. "
+                "Correct them, or take these values as not known with --skip-conflicts."
+            )
+        return self.table[name]
+
+    def subset(self, patients: Iterable[str]) -> Cohort:
+        """These patients only, in this order."""
+        table = self.table.loc[list(patients)]
+        return replace(self, table=table, slides={patient: self.slides[patient] for patient in table.index})
+
+    def match(self, stored_slides: Iterable[str]) -> Cohort:
+        """The same patients, with those of their slides that a feature set holds, under the set's ids."""
+        if not self.has_ids:
+            raise InputError(
+                f"{self.source} has no column of slides or patients under a usual name. Name one of "
+                f"{listing(self.table.columns)} with --slide-column or --patient-column."
+            )
+        index, owners, absent = SlideIndex(stored_slides), dict[str, str](), []
+        # Where the table lists slides, a patient without any was meant to have none.
+        lists_slides = any(self.slides.values())
+        for patient, slides in self.slides.items():
+            if lists_slides:
+                found = {name: index.find(name) for name in slides}
+            else:
+                # A sample barcode is narrower than its patient's, and must not fall back to that.
+                names = (*self.samples.get(patient, ()), *([] if barcode(patient) else [patient])) or (
+                    patient,
+                )
+                found = {patient: [slide for name in names for slide in index.find(name)]}
+            absent += [name for name, stored in found.items() if not stored]
+            for slide in itertools.chain(*found.values()):
+                if owners.setdefault(slide, patient) != patient:
+                    raise InputError(
+                        f"In {self.source}, the slide '{slide}' belongs to both '{owners[slide]}' and "
+                        f"'{patient}'. Correct one of the rows."
+                    )
+        if not owners:
+            raise InputError(
+                f"Nothing in {self.source} matches a slide of the feature set. The table has "
+                f"{listing(absent, 3)}, and the set {listing(sorted(index.slides), 3) or 'no slides'}. "
+                "Name the column of slides with --slide-column, or add a table of patients and their slides."
+            )
+        matched: dict[str, tuple[str, ...]] = dict.fromkeys(self.slides, ())
+        for slide in sorted(owners):
+            matched[owners[slide]] += (slide,)
+        notes = []
+        if absent:
+            what = "slides" if lists_slides else "patients"
+            notes.append(
+                f"{len(absent):,} {what} in {self.source} match no stored slide: {listing(absent, 5)}."
+            )
+        if unused := sorted(index.slides - owners.keys()):
+            notes.append(
+                f"{len(unused):,} stored slides match no row of {self.source}: {listing(unused, 3)}."
+            )
+        for note in notes:
+            logger.warning("%s", note)
+        return replace(self, slides=matched, notes=(*self.notes, *notes))
+
+    @property
+    def digest(self) -> str:
+        """A hash of the patients, their cells and their slides, whatever the order of rows and columns."""
+        table = self.table.sort_index()
+        digest = xxhash.xxh3_128(
+            json.dumps([[name, sorted(self.slides[name])] for name in table.index]).encode()
+        )
+        for name in sorted(table.columns):
+            digest.update(json.dumps([name, arrow_text(table[name]).to_pylist()]).encode())
+        return digest.hexdigest()
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write everything as one JSON document."""
+        columns = {name: arrow_text(cells).to_pylist() for name, cells in self.table.items()}
+        table = {"source": self.source, "patients": self.table.index.tolist(), "columns": columns}
+        Path(path).write_text(json.dumps({**vars(self), "table": table}), encoding="utf-8")
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Cohort:
+        """The cohort that `save` wrote."""
+        saved = json.loads(Path(path).read_text(encoding="utf-8"))
+        columns = {
+            name: pa.array(cells, pa.large_string()) for name, cells in saved["table"]["columns"].items()
+        }
+        patients = pd.Index(saved["table"]["patients"], TEXT, name="patient")
+        return cls(
+            text_frame(columns, patients, saved["table"]["source"]),
+            {patient: tuple(slides) for patient, slides in saved["slides"].items()},
+            {patient: tuple(samples) for patient, samples in saved["samples"].items()},
+            saved["conflicts"],
+            tuple(saved["notes"]),
+            saved["has_ids"],
+        )

@@ -1,0 +1,128 @@
+"""Whose row is this? Finds a table's columns of ids, and the patient and slide of each row."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import pandas as pd
+
+from histovault.cohort import columns
+from histovault.cohort.cells import arrow_text
+from histovault.cohort.cohort import Cohort
+from histovault.cohort.ids import SlideIndex, barcode, patient_id, slide_stem
+from histovault.cohort.options import TableOptions
+from histovault.cohort.tables import UNNAMED
+from histovault.errors import InputError, listing
+
+Ids = list[str | None]
+
+
+@dataclass
+class Rows:
+    """One table, with its ids apart from its other cells. A list of ids is empty if it has no such column."""
+
+    source: str
+    cells: pd.DataFrame
+    patients: Ids
+    slides: Ids = field(default_factory=list)
+    samples: Ids = field(default_factory=list)
+    conflicts: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def has_ids(self) -> bool:
+        return bool(self.patients or self.slides or self.samples)
+
+
+def rows_of_table(table: pd.DataFrame, options: TableOptions) -> Rows:
+    """Tell the ids from the other columns."""
+
+    def chosen(name: str | None, usual: Sequence[str]) -> str | None:
+        matches = columns.matching_columns(table.columns, name) if name else []
+        candidates = (column for column in table.columns if column not in named)
+        return matches[0] if matches else _usual(table, list(candidates), usual)
+
+    named = [
+        column
+        for name in (options.patient_column, options.slide_column)
+        for column in (columns.matching_columns(table.columns, name) if name else [])
+    ]
+    patient = chosen(options.patient_column, columns.PATIENT_NAMES)
+    slide = chosen(options.slide_column, columns.SLIDE_NAMES)
+    sample = chosen(None, columns.SAMPLE_NAMES)
+    if not (patient or slide or sample):
+        sample = _unnamed_ids(table)
+    patients, slides, samples = (
+        arrow_text(table[name]).to_pylist() if name else [] for name in (patient, slide, sample)
+    )
+    cells = table.drop(columns=[name for name in {patient, slide, sample} if name])
+    owners = [name and patient_id(name) for name in patients]
+    return Rows(table.attrs["source"], cells, owners, slides, samples or patients)
+
+
+def rows_of_cohort(cohort: Cohort) -> Rows:
+    """A cohort as a table again, with one row for each slide."""
+    pairs = [(patient, slide) for patient, slides in cohort.slides.items() for slide in slides or [None]]
+    patients: Ids = [patient for patient, _ in pairs]
+    slides = [slide for _, slide in pairs] if any(cohort.slides.values()) else []
+    return Rows(cohort.source, cohort.table.loc[patients], patients, slides, conflicts=cohort.conflicts)
+
+
+def assign_patients(tables: Sequence[Rows]) -> list[str]:
+    """Give a patient to each row that names only a slide or a sample. Returns notes."""
+    owners: dict[str, str] = {}
+    for rows in tables:
+        for names in (rows.samples, rows.slides):
+            owners |= {
+                name: owner for name, owner in zip(names, rows.patients, strict=False) if name and owner
+            }
+    index, known = SlideIndex(owners), {patient for rows in tables for patient in rows.patients}
+    notes = []
+    for rows in tables:
+        stated, alone = bool(rows.patients), 0
+        rows.patients = rows.patients or [None] * len(rows.cells)
+        for at in [at for at, patient in enumerate(rows.patients) if not patient]:
+            names = [name for ids in (rows.slides, rows.samples) if ids and (name := ids[at])]
+            found = [owners[slide] for name in names for slide in index.find(name)]
+            found += [name for name in names if name in known]
+            found += [patient_id(code) for name in names if (code := barcode(slide_stem(name)))]
+            if names and stated and not found:
+                raise InputError(
+                    f"Row {rows.cells.index[at]} of {rows.source} has '{names[0]}' and no patient. Fill it in: "
+                    "a slide of an unknown patient could end up on both sides of a split."
+                )
+            if names:
+                rows.patients[at] = found[0] if found else slide_stem(names[0]) if rows.slides else names[0]
+                alone += not found
+        if alone and rows.slides:
+            notes.append(
+                f"No patient is named for {alone:,} slides of {rows.source}, so each counts as a patient. "
+                "If some share one, name its column with --patient-column."
+            )
+        if nameless := [row for row, name in zip(rows.cells.index, rows.patients, strict=True) if not name]:
+            notes.append(f"Rows of {rows.source} that name nobody are left out: {listing(nameless)}.")
+    return notes
+
+
+def _usual(table: pd.DataFrame, candidates: list[str], names: Sequence[str]) -> str | None:
+    while column := columns.usual_column(candidates, names):
+        # A `case` of 0 and 1, or a `sample` of tumour and normal, is a label.
+        is_label = columns.bare(column) in ("case", "sample", "specimen", "slides") and (
+            table[column].nunique() <= min(5, len(table) // 4)
+        )
+        if not is_label and table[column].notna().any():
+            return column
+        candidates.remove(column)
+    return None
+
+
+def _unnamed_ids(table: pd.DataFrame) -> str | None:
+    """A column of TCGA barcodes, or a first column without a heading that does more than count rows."""
+    for name, cell in table.iloc[0].items():
+        if isinstance(cell, str) and barcode(slide_stem(cell)):
+            return str(name)
+    first = table.columns[0]
+    if first != f"{UNNAMED}1":
+        return None
+    counts = (list(map(str, range(start, start + len(table)))) for start in (0, 1))
+    return None if table[first].tolist() in counts else first
