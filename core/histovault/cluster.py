@@ -1,19 +1,23 @@
 """A Dask client: the user's own cluster, or worker processes on this machine."""
 
 import logging
+import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from unittest import mock
 
 import dask
-from distributed import Client, Nanny, Scheduler, SpecCluster
+from distributed import Client, Nanny, Scheduler, SpecCluster, Worker
 
 from histovault.errors import InputError
+from histovault.hardware import core_count
 
 CONNECT_TIMEOUT_S = 15
+# A terminal sends Ctrl-C to every process. The client alone answers, and ends its workers.
+IGNORE_CTRL_C = "import signal; signal.signal(signal.SIGINT, signal.SIG_IGN)"
 LOCAL_SETTINGS = {
-    # One task to a worker and no second try, so that a crash takes nothing else down.
+    # No queue on a worker and no second try, so that a crash takes as little as possible with it.
     "distributed.scheduler.worker-saturation": 1.0,
     "distributed.scheduler.allowed-failures": 0,
     "distributed.scheduler.worker-ttl": None,
@@ -29,31 +33,41 @@ LOCAL_SETTINGS = {
 
 
 @contextmanager
-def connect(scheduler: str | Client | None, local_workers: Sequence[Mapping[str, str]]) -> Iterator[Client]:
-    """Connect to a cluster. Without one, start a one-task worker for each set of environment variables."""
+def connect(
+    scheduler: str | Client | None, local_workers: Sequence[Mapping[str, str]], tasks_per_worker: int = 1
+) -> Iterator[Client]:
+    """Connect to a cluster. Without one, start a worker process for each set of environment variables.
+
+    With no local workers either, the one worker lives in this process.
+    """
     if isinstance(scheduler, Client):
         yield scheduler
-    elif scheduler:
+        return
+    with ExitStack() as stack:
+        address = scheduler or stack.enter_context(_local(local_workers, tasks_per_worker))
         try:
-            client = Client(scheduler, timeout=CONNECT_TIMEOUT_S, set_as_default=False)
+            client = Client(address, timeout=CONNECT_TIMEOUT_S, set_as_default=False)
         except (OSError, ValueError) as error:
             raise InputError(
-                f"No Dask scheduler answers at {scheduler} ({error}). Check the address, "
+                f"No Dask scheduler answers at {address} ({error}). Check the address, "
                 "or leave out --scheduler to work on this machine."
             ) from None
-        with client:
-            yield client
-    else:
-        with _local(local_workers) as client:
-            yield client
+        yield stack.enter_context(closing(client))
 
 
 @contextmanager
-def _local(environments: Sequence[Mapping[str, str]]) -> Iterator[Client]:
+def _local(environments: Sequence[Mapping[str, str]], tasks_per_worker: int) -> Iterator[SpecCluster]:
     loopback = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
-    options = {"nthreads": 1, "memory_limit": 0, "silence_logs": logging.CRITICAL, **loopback}
+    common = {"memory_limit": 0, **loopback}
+    in_process = {"cls": Worker, "options": {**common, "nthreads": core_count()}}
+    options = {
+        **common,
+        "nthreads": tasks_per_worker,
+        "silence_logs": logging.CRITICAL,
+        "preload": [IGNORE_CTRL_C],
+    }
     workers = {
-        number: {"cls": Nanny, "options": {**options, "env": dict(environment)}}
+        number: {"cls": _Nanny, "options": {**options, "env": dict(environment)}}
         for number, environment in enumerate(environments)
     }
     scheduler = {"cls": Scheduler, "options": {"port": 0, "dashboard": False, **loopback}}
@@ -61,8 +75,16 @@ def _local(environments: Sequence[Mapping[str, str]]) -> Iterator[Client]:
     script = mock.patch.dict(vars(sys.modules["__main__"]), __spec__=None, __file__=None)
     with (
         script,
+        mock.patch.dict(os.environ),  # a nanny sets its worker's variables in this process too
         dask.config.set(LOCAL_SETTINGS),
-        SpecCluster(workers, scheduler, silence_logs=logging.CRITICAL) as cluster,
-        Client(cluster, set_as_default=False) as client,
+        SpecCluster(workers or {0: in_process}, scheduler, silence_logs=logging.CRITICAL) as cluster,
     ):
-        yield client
+        yield cluster
+
+
+class _Nanny(Nanny):
+    async def kill(self, timeout: float = 5, reason: str = "nanny-kill") -> None:
+        """End the worker at once. All it writes is atomic, and unloading torch would take a second."""
+        if self.process is not None and self.process.is_alive():
+            await self.process.process.kill()
+            await self.process.stopped.wait()

@@ -1,0 +1,151 @@
+"""A loaded encoder: from the pixels of tiles to vectors."""
+
+import threading
+from collections.abc import Sequence
+from contextlib import nullcontext
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import torch
+import xxhash
+from torch import Tensor, nn
+
+from histovault.embedding.method import EncoderIdentity
+from histovault.embedding.tuning import tune
+from histovault.errors import InputError
+from histovault.plugin.encoder import EncoderRequest, EncoderSpec, Preprocessing
+
+# Small batches stay in a processor's cache.
+DEFAULT_BATCH = {"cpu": 4, "cuda": 64}
+PROBE_PX = 256
+
+
+class Engine:
+    """Runs an encoder. Any number of threads may call it at once."""
+
+    def __init__(
+        self,
+        spec: EncoderSpec,
+        weights: Path | None = None,
+        *,
+        device: str = "auto",
+        precision: str = "auto",
+        batch: int | None = None,
+    ) -> None:
+        if device == "cuda" and not torch.cuda.is_available():
+            raise InputError("--device cuda was asked for, and torch sees no GPU here. Leave the option out.")
+        self.spec = spec
+        self.device = torch.device("cuda" if device != "cpu" and torch.cuda.is_available() else "cpu")
+        self.batch = batch or DEFAULT_BATCH[self.device.type]
+        # On a GPU, threads take turns to queue their work, and read the next tiles meanwhile.
+        self._turn = threading.Lock() if self.device.type == "cuda" else nullcontext()
+        mean, std = (
+            torch.tensor(values).view(1, 3, 1, 1)
+            for values in (spec.preprocessing.mean, spec.preprocessing.std)
+        )
+        self._gain, self._offset = (1 / (255 * std)).to(self.device), (-mean / std).to(self.device)
+
+        module = spec.build(EncoderRequest(weights)).eval().float().requires_grad_(False)
+        digest = weights_digest(module)
+        module.to(self.device)
+        for layer in module.modules():
+            if isinstance(layer, nn.Conv2d):
+                layer.weight.data = layer.weight.data.contiguous(memory_format=torch.channels_last)
+        pixels = self._scaled(self._stacked([self.prepare(probe_image(), PROBE_PX)]))
+        with torch.no_grad():
+            expected = self._checked(module(pixels))
+            self._forward, self.precision = tune(module, pixels, expected, precision == "auto")
+        self.identity = EncoderIdentity(digest, tuple(expected[0].tolist()))
+
+    def embed(self, tiles: Sequence[np.ndarray]) -> np.ndarray:
+        """Float32 vectors for square RGB tiles of one size."""
+        return self.run([self.prepare(tile, len(tile)) for tile in tiles])
+
+    def prepare(self, region: np.ndarray, tile_px: int) -> Tensor:
+        """Bring what was read for a tile to the size that the encoder takes."""
+        return resize(region, self.spec.preprocessing, tile_px)
+
+    def run(self, tiles: Sequence[Tensor]) -> np.ndarray:
+        """Float32 vectors for prepared tiles. When the GPU runs out of memory, the batch is halved."""
+        pixels, parts, done = self._stacked(tiles), [], 0
+        with torch.inference_mode():
+            while done < len(pixels):
+                part = pixels[done : done + self.batch]
+                try:
+                    with self._turn:
+                        vectors = self._forward(self._scaled(part)).float()
+                    parts.append(vectors.cpu().numpy())
+                    done += len(part)
+                except torch.OutOfMemoryError:
+                    if len(part) == 1:
+                        raise InputError(
+                            "The GPU has no room for one tile. Free it, or use --device cpu."
+                        ) from None
+                    self.batch = min(self.batch, len(part) // 2)
+        return np.concatenate(parts)
+
+    def _stacked(self, tiles: Sequence[Tensor]) -> Tensor:
+        stack = torch.empty(
+            (len(tiles), *tiles[0].shape), dtype=torch.uint8, pin_memory=self.device.type == "cuda"
+        )
+        return torch.stack(list(tiles), out=stack)
+
+    def _scaled(self, pixels: Tensor) -> Tensor:
+        on_device = pixels.to(self.device, non_blocking=True).permute(0, 3, 1, 2)
+        return on_device.float().mul_(self._gain).add_(self._offset)
+
+    def _checked(self, output: object) -> Tensor:
+        name, width = self.spec.name, self.spec.width
+        if not isinstance(output, Tensor) or output.ndim != 2 or len(output) != 1:
+            given = tuple(output.shape) if isinstance(output, Tensor) else type(output).__name__
+            raise InputError(
+                f"The encoder '{name}' gave {given} for one tile. Its module must give (tiles, width)."
+            )
+        if width not in (None, output.shape[1]):
+            raise InputError(
+                f"The encoder '{name}' gives {output.shape[1]} values, not {width}. Check its weights."
+            )
+        if not output.isfinite().all():
+            raise InputError(
+                f"The encoder '{name}' gives NaN or infinity for a test image. Check its weights."
+            )
+        return output.float()
+
+
+def resize(tile: np.ndarray, how: Preprocessing, tile_px: int) -> Tensor:
+    """One antialiased resize and the centre crop, on bytes with channels last, where torch is fastest."""
+    pixels = torch.from_numpy(tile)
+    side_px = how.resize_px or how.input_px or tile_px
+    if side_px != len(tile):
+        planes = pixels[None].permute(0, 3, 1, 2)
+        planes = nn.functional.interpolate(planes, (side_px, side_px), mode=how.interpolation, antialias=True)
+        pixels = planes.permute(0, 2, 3, 1)[0]
+    if how.resize_px and how.input_px:
+        margin = round((how.resize_px - how.input_px) / 2)
+        pixels = pixels[margin : margin + how.input_px, margin : margin + how.input_px]
+    return pixels
+
+
+def weights_digest(module: nn.Module) -> str:
+    """A hash of the values alone, so that neither the file's format nor the layers' names matter."""
+    tensors = (
+        each for each in module.state_dict().values() if isinstance(each, Tensor) and each.is_floating_point()
+    )
+    digests = sorted(
+        xxhash.xxh3_128_digest(each.cpu().contiguous().view(-1).numpy().data) for each in tensors
+    )
+    return "xxh128:" + xxhash.xxh3_128_hexdigest(b"".join(digests))
+
+
+@cache
+def probe_image() -> np.ndarray:
+    """Purple discs on grainy pink. Stored recipes depend on it, so it must never change."""
+    random = np.random.RandomState(0)  # the one generator whose numbers NumPy has frozen
+    rows, columns = np.indices((PROBE_PX, PROBE_PX))
+    image = np.full((PROBE_PX, PROBE_PX, 3), (215, 140, 185))
+    for colour, count, radii in (((240, 235, 240), 10, (8, 24)), ((85, 45, 130), 90, (3, 9))):
+        for _ in range(count):
+            row, column, radius = random.randint(PROBE_PX), random.randint(PROBE_PX), random.randint(*radii)
+            image[(rows - row) ** 2 + (columns - column) ** 2 <= radius**2] = colour
+    return (image + random.randint(-15, 16, (PROBE_PX, PROBE_PX, 1))).astype(np.uint8)

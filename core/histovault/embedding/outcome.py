@@ -1,0 +1,43 @@
+"""What happened to one slide."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from histovault_stores.bag import SlideRecord
+
+
+class Outcome(NamedTuple):
+    """A row of the table that `embed` gives. `status` is `written`, `cached`, `empty` or `failed`."""
+
+    slide: str
+    status: str
+    tiles: int
+    reason: str
+
+    @classmethod
+    def failed(cls, slide: str, reason: str) -> Outcome:
+        return cls(slide, "failed", 0, reason)
+
+    @classmethod
+    def of(
+        cls, slide: str, record: SlideRecord, status: str, slide_mpp: float | None, tile_px: int
+    ) -> Outcome:
+        """The row for a stored slide, with whatever its owner should know."""
+        if not record.tiles:
+            return cls(slide, "empty", 0, record.reason or "")
+        notes = []
+        if record.dropped_tiles:
+            notes.append(f"{record.dropped_tiles} tiles could not be decoded and were dropped.")
+        if (
+            slide_mpp
+            and record.mpp
+            and record.mpp_source == "slide"
+            and abs(record.mpp / slide_mpp - 1) > 0.05
+        ):
+            notes.append(f"Its own {record.mpp:.4g} mpp was used; an `mpp` column overrides that.")
+        if record.tile_level0_px and (enlargement := tile_px / record.tile_level0_px) > 1.25:
+            notes.append(
+                f"The scan is coarser than --mpp, so its tiles were enlarged {enlargement:.1f} times."
+            )
+        return cls(slide, status, record.tiles, " ".join(notes))

@@ -1,0 +1,169 @@
+"""Turns files, folders and tables of paths into a list of slides with ids."""
+
+import logging
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import xxhash
+
+from histovault.errors import InputError, listing
+
+log = logging.getLogger(__name__)
+
+# Longest first, so that `x.ome.tif` is `x`.
+SLIDE_EXTENSIONS = (
+    *(".ome.tiff", ".ome.tif", ".ome.btf", ".svslide", ".tiff", ".tif", ".btf", ".svs"),
+    *(".ndpi", ".mrxs", ".scn", ".vms", ".vmu", ".bif", ".czi", ".avs"),
+)
+PICTURE_EXTENSIONS = (".png", ".jpg", ".jpeg")
+TABLE_EXTENSIONS = (".csv", ".tsv", ".txt", ".xlsx")
+PATH_COLUMNS = ("path", "slide_path", "wsi_path", "file_path", "filepath", "wsi", "file", "filename", "slide")
+HASH_BLOCK_BYTES = 1 << 22
+
+SlideInputs = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+
+
+@dataclass(frozen=True)
+class SlideFile:
+    """One slide on disk.
+
+    Attributes:
+        id: The file's name less its extension, or a DICOM folder's name.
+        path: The file, or the DICOM folder.
+        mpp: The pixel size that the user's table gives for it, which wins over the file's own.
+    """
+
+    id: str
+    path: Path
+    mpp: float | None = None
+
+    def parts(self) -> list[Path]:
+        """Every file that holds some of the slide."""
+        extension = self.path.suffix.lower()
+        if self.path.is_dir():
+            return sorted(file for file in self.path.iterdir() if file.suffix.lower() == ".dcm")
+        if extension == ".mrxs" and self.path.with_suffix("").is_dir():
+            return [
+                self.path,
+                *sorted(file for file in self.path.with_suffix("").iterdir() if file.is_file()),
+            ]
+        if extension in (".vms", ".vmu"):
+            values = (line.partition("=")[2].strip() for line in self.path.read_text("latin-1").splitlines())
+            return [self.path, *(file for value in values if (file := self.path.parent / value).is_file())]
+        return [self.path]
+
+    def stamp(self) -> str:
+        """Changes whenever the content may have, at the cost of a `stat`. Unlike mtime, ctime cannot be set."""
+        stats = [part.stat() for part in self.parts()]
+        return xxhash.xxh3_64_hexdigest(
+            repr([(s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in stats]).encode()
+        )
+
+    def fingerprint(self) -> str:
+        """A hash of the whole content, whatever the files are called."""
+        return content_hash(self.parts())
+
+
+def content_hash(files: Iterable[Path]) -> str:
+    """Hash files by what they hold, in any order."""
+    digests = []
+    for file in files:
+        digest = xxhash.xxh3_128()
+        with file.open("rb") as stream:
+            while block := stream.read(HASH_BLOCK_BYTES):
+                digest.update(block)
+        digests.append(digest.digest())
+    return "xxh128:" + xxhash.xxh3_128_hexdigest(b"".join(sorted(digests)))
+
+
+def find_slides(inputs: SlideInputs) -> list[SlideFile]:
+    """List the slides in order of id. Two files with one id are refused."""
+    paths = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
+    found: dict[str, SlideFile] = {}
+    for path in (Path(os.path.abspath(Path(each).expanduser())) for each in paths):  # noqa: PTH100 (keeps links)
+        if not path.exists():
+            raise InputError(f"There is no file or folder {path}. Check the path.")
+        for slide in _from_table(path) if path.suffix.lower() in TABLE_EXTENSIONS else _from_path(path):
+            other = found.setdefault(slide.id, slide)
+            if other.path != slide.path and other.path.resolve() != slide.path.resolve():
+                raise InputError(
+                    f"{other.path} and {slide.path} would both be the slide '{slide.id}'. Rename or leave out one."
+                )
+            if other.mpp and slide.mpp and other.mpp != slide.mpp:
+                raise InputError(f"{slide.path} is listed with mpp {other.mpp} and {slide.mpp}. Keep one.")
+            if slide.mpp:
+                found[slide.id] = slide
+    if not found:
+        raise InputError("No slides were given. Name slide files, a folder of them, or a table of paths.")
+    return [found[name] for name in sorted(found)]
+
+
+def _slide(path: Path, mpp: float | None = None) -> SlideFile:
+    name = path.name
+    if name.lower().endswith(".dcm"):
+        return SlideFile(path.parent.name, path.parent, mpp)
+    for extension in SLIDE_EXTENSIONS + PICTURE_EXTENSIONS:
+        if name.lower().endswith(extension):
+            return SlideFile(name[: -len(extension)], path, mpp)
+    return SlideFile(name if path.is_dir() else path.stem, path, mpp)
+
+
+def _from_path(path: Path) -> list[SlideFile]:
+    if not path.is_dir():
+        return [_slide(path)]
+    files = list(_walk(path, set()))
+    slides = [file for file in files if file.name.lower().endswith((*SLIDE_EXTENSIONS, ".dcm"))]
+    pictures = [file for file in files if file.name.lower().endswith(PICTURE_EXTENSIONS)]
+    if slides and pictures:
+        log.info(
+            "%s: %d PNG or JPEG files are taken for thumbnails (%s). To embed one, name it.",
+            *(path, len(pictures), listing((file.name for file in pictures), 3)),
+        )
+    if not slides and not pictures:
+        raise InputError(
+            f"{path} holds no slides. Known endings: {', '.join(SLIDE_EXTENSIONS)}, .dcm, .png, .jpg."
+        )
+    return [_slide(file) for file in slides or pictures]
+
+
+def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
+    """All files below a folder, through links, but not hidden ones. An unreadable folder raises."""
+    if folder.resolve() in seen:
+        return
+    seen.add(folder.resolve())
+    with os.scandir(folder) as listed:
+        entries = [entry for entry in listed if not entry.name.startswith(".") and entry.name != "lost+found"]
+    for entry in entries:
+        if entry.is_dir():
+            yield from _walk(Path(entry.path), seen)
+        else:
+            yield Path(entry.path)
+
+
+def _from_table(path: Path) -> Iterator[SlideFile]:
+    from histovault.cohort.tables import read_table
+    from histovault.slides.pixels import positive_number
+
+    table = read_table(path)
+    columns = {str(name).strip().lower().replace(" ", "_"): name for name in table.columns}
+    path_column = next((columns[name] for name in PATH_COLUMNS if name in columns), None)
+    if path_column is None:
+        raise InputError(
+            f"{path} has no column of slide paths. Head it `path`; it has {listing(table.columns)}."
+        )
+    table = table.fillna("")
+    sizes = table[columns["mpp"]] if "mpp" in columns else [""] * len(table)
+    for cell, size in zip(table[path_column], sizes, strict=True):
+        if not cell:
+            raise InputError(
+                f"{path} has a row with nothing under '{path_column}'. Fill it in or delete the row."
+            )
+        if size and positive_number(size) is None:
+            raise InputError(
+                f"{path}: the mpp of {cell} is '{size}'. Write a number of micrometres, such as 0.25."
+            )
+        # A path is relative to the table, else to where the command runs. A missing file fails alone, later.
+        places = [(base / Path(cell).expanduser()).absolute() for base in (path.parent, Path())]
+        yield _slide(next((place for place in places if place.exists()), places[0]), positive_number(size))
