@@ -1,0 +1,77 @@
+"""Whether scores go with a variable among patients of one block, and by how much."""
+
+import numpy as np
+from scipy import sparse
+from scipy.sparse.csgraph import connected_components
+
+from histovault.stats.testing import ChiSquare, count_table, crossed, pseudo_inverse, quadratic_test
+
+
+def centred(values: np.ndarray, blocks: np.ndarray) -> np.ndarray:
+    """The values less their block's mean."""
+    return values - (np.bincount(blocks, values) / np.maximum(np.bincount(blocks), 1))[blocks]
+
+
+def _centred_ranks(values: np.ndarray, blocks: np.ndarray) -> np.ndarray:
+    """Van Elteren's scores: midranks within the block over its size plus one, less a half."""
+    cells = crossed(blocks, np.unique(values, return_inverse=True)[1])
+    tied, sizes = np.bincount(cells), np.bincount(blocks)
+    midranks = (tied.cumsum() - (tied - 1) / 2)[cells] - (sizes.cumsum() - sizes)[blocks]
+    return midranks / (sizes[blocks] + 1) - 0.5
+
+
+def _block_variances(ranks: np.ndarray, blocks: np.ndarray) -> np.ndarray:
+    return np.bincount(blocks, ranks**2) / np.maximum(np.bincount(blocks) - 1, 1)
+
+
+def _level_scatter(table: np.ndarray, block_weights: np.ndarray) -> np.ndarray:
+    """The weighted sum, over the blocks in the rows, of the scatter of one-hot levels about their mean."""
+    per_patient = block_weights / np.maximum(table.sum(axis=1), 1)
+    return np.diag(block_weights @ table) - (table.T * per_patient) @ table
+
+
+def level_test(scores: np.ndarray, levels: np.ndarray, blocks: np.ndarray) -> ChiSquare:
+    """The stratified Kruskal–Wallis test, which for two levels is van Elteren's."""
+    ranks = _centred_ranks(scores, blocks)
+    covariance = _level_scatter(count_table(blocks, levels), _block_variances(ranks, blocks))
+    return quadratic_test(np.bincount(levels, ranks), covariance)
+
+
+def trend_test(scores: np.ndarray, numbers: np.ndarray, blocks: np.ndarray) -> ChiSquare:
+    """Spearman's rank correlation within each block, combined over the blocks."""
+    ranks, others = _centred_ranks(scores, blocks), _centred_ranks(numbers, blocks)
+    variance = _block_variances(ranks, blocks) @ np.bincount(blocks, others**2)
+    return quadratic_test(np.array([ranks @ others]), np.array([[variance]]))
+
+
+def score_shift(
+    scores: np.ndarray,
+    labels: np.ndarray,
+    levels: np.ndarray,
+    blocks: np.ndarray,
+    folds: np.ndarray | None = None,
+) -> float:
+    """How far the levels move the scores, as a share of what the label does.
+
+    In a least-squares fit of the scores on levels and blocks, this is twice the standard deviation of the
+    levels' offsets, less what noise explains, over the label's coefficient. Given `folds`, both are taken
+    within folds. It is NaN where the fit cannot tell levels from labels.
+    """
+    scores = (scores - scores.mean()) / (scores.std() or 1)
+    table = count_table(blocks, levels)
+    inverse, freedom = pseudo_inverse(_level_scatter(table, np.ones(len(table))))
+    within = centred(scores, blocks)
+    sums = np.bincount(levels, within)
+    offsets = inverse @ sums
+    spare = len(scores) - np.count_nonzero(table.any(axis=1)) - freedom
+    # Levels that no chain of shared blocks links have no common scale, so each family is centred alone.
+    families = connected_components(sparse.csr_array(table.T) @ sparse.csr_array(table), directed=False)[1]
+    cells = families[levels] if folds is None else crossed(families[levels], folds)
+    contrast = centred(labels.astype(float), cells)
+    if not freedom or spare <= 0 or not contrast.any():
+        return np.nan
+    separation = contrast @ (scores - offsets[levels]) / (contrast @ contrast)
+    noise = (within @ within - sums @ offsets) / spare
+    scatter = _level_scatter(count_table(cells, levels), np.ones(cells.max() + 1))
+    variance = max(offsets @ scatter @ offsets - noise * np.sum(scatter * inverse), 0) / len(scores)
+    return float(2 * np.sqrt(variance) / max(abs(separation), 1e-6))
