@@ -185,7 +185,7 @@ def _same(level: str, typed: str) -> bool:
 
 
 def _meaning(level: str, vocabulary: dict[str, int] = _ANSWERS | _OPPOSITES) -> int | None:
-    """1 or 0 if the words of a class say which it is: `Positive`, `ER-`, `MSI/dMMR`, `1:DECEASED`, `non-MSI`."""
+    """1 or 0 if a class's words tell: `Positive`, `ER-`, `MSI/dMMR`, `1:DECEASED`, `non-MSI`."""
     text = level.casefold()
     if text in vocabulary:
         return vocabulary[text]

@@ -108,8 +108,9 @@ def _unmatched(parts: Sequence[Rows]) -> list[str]:
         others = set().union(*everyone[:at], *everyone[at + 1 :])
         if not others & everyone[at]:
             raise InputError(
-                f"{rows.source} shares no patient with the other tables. It has {listing(sorted(everyone[at]), 3)}, "
-                f"and they have {listing(sorted(others), 3)}. Name the right column with --patient-column."
+                f"{rows.source} shares no patient with the other tables. It has "
+                f"{listing(sorted(everyone[at]), 3)}, and they have {listing(sorted(others), 3)}. "
+                "Name the right column with --patient-column."
             )
         if lacking := sorted(others - everyone[at]):
             notes.append(f"{rows.source} lacks {len(lacking):,} of the patients: {listing(lacking, 5)}.")

@@ -88,8 +88,8 @@ def assign_patients(tables: Sequence[Rows]) -> list[str]:
             found += [patient_id(code) for name in names if (code := barcode(slide_stem(name)))]
             if names and stated and not found:
                 raise InputError(
-                    f"Row {rows.cells.index[at]} of {rows.source} has '{names[0]}' and no patient. Fill it in: "
-                    "a slide of an unknown patient could end up on both sides of a split."
+                    f"Row {rows.cells.index[at]} of {rows.source} has '{names[0]}' and no patient. "
+                    "Fill it in: a slide of an unknown patient could end up on both sides of a split."
                 )
             if names:
                 rows.patients[at] = found[0] if found else slide_stem(names[0]) if rows.slides else names[0]

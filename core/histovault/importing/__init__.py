@@ -1,0 +1,1 @@
+"""Features of other tools into a feature set, and out again."""
