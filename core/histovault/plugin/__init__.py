@@ -6,6 +6,8 @@ Importing it loads neither torch nor pandas, so that listing plugins stays quick
 from histovault.errors import InputError
 from histovault.plugin.aggregator import AggregatorSpec, BagOutput, Bags, ModelShape
 from histovault.plugin.analysis import AnalysisSpec, AuditSettings, Case, Evidence, Target
+from histovault.plugin.checks.runner import conformance_checks
+from histovault.plugin.checks.trial import CheckOptions
 from histovault.plugin.encoder import EncoderFamily, EncoderRequest, EncoderSpec, Preprocessing
 from histovault.plugin.hooks import CONTRACT_VERSION, hookimpl
 from histovault.plugin.tissue import SlideView, TissueFinderSpec, TissueMask
@@ -18,6 +20,7 @@ __all__ = [
     "BagOutput",
     "Bags",
     "Case",
+    "CheckOptions",
     "EncoderFamily",
     "EncoderRequest",
     "EncoderSpec",
@@ -29,5 +32,6 @@ __all__ = [
     "Target",
     "TissueFinderSpec",
     "TissueMask",
+    "conformance_checks",
     "hookimpl",
 ]

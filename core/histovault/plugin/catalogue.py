@@ -1,7 +1,10 @@
 """Finds the installed plugins. One that is broken is reported by name and stops nothing else."""
 
 import logging
+import re
+import sys
 from collections.abc import Callable, Iterable
+from contextlib import redirect_stdout
 from dataclasses import dataclass, replace
 from importlib import metadata
 from typing import Any, cast
@@ -24,6 +27,15 @@ KINDS: dict[str, tuple[str, tuple[type[Spec], ...]]] = {
     "analysis": ("register_analyses", (AnalysisSpec,)),
     "tissue finder": ("register_tissue_finders", (TissueFinderSpec,)),
 }
+NAME = re.compile(r"\w[\w.+-]*")
+
+
+def kind_of(spec: object) -> str:
+    """Which of the four kinds a spec is."""
+    for kind, (_, types) in KINDS.items():
+        if isinstance(spec, types):
+            return kind
+    raise InputError(f"A {type(spec).__name__} is no plugin. Give a spec, such as an AggregatorSpec.")
 
 
 @dataclass(frozen=True)
@@ -115,16 +127,21 @@ class Catalogue:
 
     def _load(self, plugin: str, origin: Origin, load: Callable[[], object]) -> None:
         try:
-            specs = _call_hooks(load())
+            # What a plugin prints must not end up inside a command's JSON.
+            with redirect_stdout(sys.stderr):
+                specs = specs_of(load())
         except (Exception, SystemExit) as error:
-            reason = str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}."
-            self._report(plugin, origin, reason)
+            self._report(plugin, origin, why_unloaded(error))
             return
         for spec in specs:
             self._add(plugin, origin, spec)
 
     def _add(self, plugin: str, origin: Origin, spec: Spec) -> None:
-        kind = next(kind for kind, (_, types) in KINDS.items() if isinstance(spec, types))
+        kind = kind_of(spec)
+        if not isinstance(spec.name, str) or not NAME.fullmatch(spec.name):
+            reason = f"{spec.name!r} cannot be typed as a name. Use letters, digits and . _ + - only."
+            self._report(plugin, origin, reason)
+            return
         taken = self.entries.setdefault((kind, spec.name.casefold()), Entry(kind, spec, origin))
         if taken.spec is not spec:
             reason = f"the {kind} name '{spec.name}' belongs to {taken.origin.package}. Choose another name."
@@ -143,7 +160,18 @@ def _origin(point: metadata.EntryPoint) -> Origin:
     return Origin(facts["Name"], facts["Version"], licence.partition("\n")[0])
 
 
-def _call_hooks(plugin: object) -> list[Spec]:
+def why_unloaded(error: BaseException) -> str:
+    """The cause and the remedy, for an error that a plugin raised while it was loaded."""
+    if isinstance(error, InputError):
+        return str(error)
+    reason = f"{type(error).__name__}: {str(error).rstrip('.')}."
+    if isinstance(error, ImportError) and (error.name or "").partition(".")[0] == "histovault":
+        return f"{reason} It may need a newer histovault."
+    return f"{reason} Repair or uninstall it."
+
+
+def specs_of(plugin: object) -> list[Spec]:
+    """What a module or an object with hooks offers."""
     needed = getattr(plugin, "NEEDS_CONTRACT", 1)
     if needed > hooks.CONTRACT_VERSION:
         raise InputError(
@@ -158,12 +186,18 @@ def _call_hooks(plugin: object) -> list[Spec]:
     for hook in used:
         if hook not in known:
             raise unknown_name("hook", hook, known)
+    for hook in known:
+        if hook not in used and hasattr(plugin, hook):
+            raise InputError(f"{hook} is not marked as a hook. Put @hookimpl above it.")
     if not used:
         raise InputError(f"it implements no hook. Put @hookimpl on one of: {', '.join(known)}.")
     specs = []
     for hook, types in KINDS.values():
-        for offered in getattr(manager.hook, hook)():
-            for spec in [offered] if isinstance(offered, Spec) else offered:
+        if hook not in used:
+            continue
+        # pluggy leaves out a result of None, which here is a forgotten `return`.
+        for offered in getattr(manager.hook, hook)() or [None]:
+            for spec in offered if isinstance(offered, Iterable) else [offered]:
                 if not isinstance(spec, types):
                     raise InputError(
                         f"{hook} gave a {type(spec).__name__}. Return a list of {types[0].__name__}."

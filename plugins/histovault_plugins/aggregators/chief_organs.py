@@ -61,7 +61,7 @@ class OrganText(nn.Module):
             vectors = clip_embeddings(self.text_encoder, tuple(without))
             if vectors.shape[1] != self.width:
                 raise InputError(
-                    f"{self.text_encoder} gives text vectors of {vectors.shape[1]} numbers, not {self.width}. "
+                    f"{self.text_encoder} gives vectors of {vectors.shape[1]} numbers, not {self.width}. "
                     f"Add the setting text_width={vectors.shape[1]}."
                 )
             for organ, vector in zip(without, vectors, strict=True):
@@ -78,19 +78,20 @@ class OrganText(nn.Module):
 def clip_embeddings(model: str, organs: tuple[str, ...]) -> Tensor:
     """CLIP's text embedding of each organ's prompt."""
     try:
-        from transformers import AutoTokenizer, CLIPTextModelWithProjection
+        from transformers import AutoTokenizer, CLIPModel
     except ImportError:
         raise InputError("text_encoder needs transformers: pip install 'histovault[transformers]'.") from None
     try:
         tokenizer = AutoTokenizer.from_pretrained(model, trust_remote_code=False)
-        encoder, loading = CLIPTextModelWithProjection.from_pretrained(model, output_loading_info=True)
+        clip, loading = CLIPModel.from_pretrained(model, output_loading_info=True)
     except (OSError, ValueError) as error:
         raise InputError(
             f"The text encoder {model} did not load ({str(error).splitlines()[0]}). Name a CLIP model or "
             "its folder in the setting text_encoder, or leave that out to train without text."
         ) from None
     if loading["missing_keys"]:
-        raise InputError(f"{model} lacks the weights of CLIP's text encoder. Name a CLIP model.")
+        raise InputError(f"{model} lacks some of CLIP's weights. Name a CLIP model in text_encoder.")
     prompts = tokenizer([PROMPT.format(organ) for organ in organs], padding=True, return_tensors="pt")
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
-        return encoder(prompts["input_ids"], prompts["attention_mask"]).text_embeds.float()
+        pooled = clip.text_model(prompts["input_ids"], prompts["attention_mask"]).pooler_output
+        return clip.text_projection(pooled).float()

@@ -41,7 +41,7 @@ SPECS = (
         name="slidegraph",
         summary="EdgeConv layers on the Delaunay graph of the tiles (Lu 2022)",
         build=_lazy("slidegraph:SlideGraph"),
-        settings={"hidden": 64, "layers": 2, "edge_um": 1000.0, "dropout": 0.25},
+        settings={"hidden": 128, "layers": 2, "edge_um": 1000.0, "dropout": 0.25},
         training={"loss": "ranking"},
         needs_coordinates=True,
     ),

@@ -30,7 +30,7 @@ class Titan(nn.Module):
         assert bags.coords_um is not None
         if bags.features.shape[1] > self.most_tiles:
             raise InputError(
-                f"The slide has {bags.features.shape[1]:,} tiles, and TITAN's memory grows with their square. "
+                f"The slide has {bags.features.shape[1]:,} tiles; TITAN's memory grows with their square. "
                 f"If the machine can hold that, raise the setting most_tiles from {self.most_tiles:,}."
             )
         cells = grid_cells(bags.coords_um[0])[None]
@@ -62,5 +62,5 @@ def _load(source: str, revision: str) -> Any:
     except (OSError, ValueError) as error:
         raise InputError(
             f"TITAN did not load from {source} ({str(error).splitlines()[0]}). Its weights are gated: accept "
-            "the terms on its Hugging Face page and run `hf auth login`, or name a folder in the setting source."
+            "the terms on its Hugging Face page and run `hf auth login`, or add --set source=FOLDER."
         ) from None

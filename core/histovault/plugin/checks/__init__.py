@@ -1,0 +1,1 @@
+"""The conformance checks: one trial for each kind of plugin."""

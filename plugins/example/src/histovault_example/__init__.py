@@ -1,0 +1,1 @@
+"""One histovault plugin of each kind."""
