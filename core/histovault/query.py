@@ -151,7 +151,7 @@ class _Parser:
         opening = self.take("(", "[")
         if not opening:
             right = self.operand()
-            if not (isinstance(right, pd.Series) and _holds_lists(right)):
+            if not (isinstance(right, pd.Series) and (right.empty or _holds_lists(right))):
                 raise InputError("In --where, 'in' takes a list in brackets, as in: site in ('A1', 'B2').")
             return self.compare(left, "==", right)
         closing = ")" if opening.kind == "(" else "]"

@@ -50,6 +50,9 @@ def judge(audits: Sequence[Audit], targets: Sequence[str], lost_records: int = 0
     deciding = [(audit, f) for audit in audits for f in audit.record.findings if not f.same_as]
     standing = list(_standing(audits, deciding))
     gaps += _untested(audits)
+    replaced = {run_id for audit in audits if not audit.deleted for run_id in audit.replaces}
+    if any(audit.deleted and audit.run_id not in replaced for audit in audits):
+        gaps.append("The run of one of its audits was deleted. Restore it in MLflow, or repeat that audit.")
     verdicts = {finding.verdict for _, finding in standing}
     if gaps or not {finding.target for _, finding in standing}.issuperset(targets):
         verdicts.add(Verdict.INCONCLUSIVE)
@@ -74,10 +77,10 @@ def describe(audit: Audit, finding: Finding) -> str:
 def _standing(
     audits: Sequence[Audit], deciding: Sequence[tuple[Audit, Finding]]
 ) -> Iterator[tuple[Audit, Finding]]:
-    clear: dict[tuple[str, str, str], list[tuple[Audit, Finding]]] = {}
+    clear: dict[tuple[str, str, str], list[int]] = {}
     for audit, finding in deciding:
         if finding.verdict == Verdict.CLEAR and not audit.deleted:
-            clear.setdefault((finding.target, finding.label, finding.by), []).append((audit, finding))
+            clear.setdefault((finding.target, finding.label, finding.by), []).append(finding.patients)
     for audit, finding in deciding:
         if finding.verdict == Verdict.CONFOUNDED or (finding.verdict == Verdict.CLEAR and not audit.deleted):
             yield audit, finding
@@ -86,17 +89,12 @@ def _standing(
                 yield audit, finding._replace(verdict=Verdict.INCONCLUSIVE)
         else:
             rivals = clear.get((finding.target, finding.label, finding.by), ())
-            if any(_outweighs(*rival, audit, finding) for rival in rivals):
+            # A deleted clear finding needs a repeat on as many patients, and an inconclusive one on more.
+            least = finding.patients + (finding.verdict != Verdict.CLEAR)
+            if any(patients >= least for patients in rivals):
                 continue
-            reason = "The run of its audit was deleted. Audit it again." if audit.deleted else finding.reason
+            reason = "The run of its audit was deleted." if audit.deleted else finding.reason
             yield audit, finding._replace(verdict=Verdict.INCONCLUSIVE, reason=reason)
-
-
-def _outweighs(rival_audit: Audit, rival: Finding, audit: Audit, finding: Finding) -> bool:
-    """Whether a clear finding takes the place of an inconclusive or deleted one for the same variable."""
-    if audit.deleted and audit.run_id not in rival_audit.replaces:
-        return False
-    return rival.patients > finding.patients - (finding.verdict == Verdict.CLEAR)
 
 
 def _repeats(later: Audit, audit: Audit) -> bool:

@@ -16,11 +16,13 @@ from histovault_registry.local import LocalBackend
 from histovault_registry.records import Audit, AuditRecord, ModelFacts, Promotion
 from histovault_registry.server import ServerBackend
 from histovault_registry.session import unless_it_exists
+from histovault_registry.ui import Ui, serve
 from histovault_registry.verdict import Verdict
 from histovault_registry.version import CHANGED_WEIGHTS, Version
 from histovault_registry.weights import folder_digest
 
 PATIENTS_FILE = "patients.json"
+REPORT_FILE = "report.html"
 MOST_DESCRIPTION_CHARACTERS = 5000
 MOST_REASONS = 20
 
@@ -76,6 +78,11 @@ class Registry:
     def audit_folder(self, audit: Audit) -> Path:
         """The files that were recorded with an audit."""
         return self.backend.fetch(audit.run_id, "audit")
+
+    def audit_report(self, audit: Audit) -> Path | None:
+        """An audit's report, if it has one."""
+        report = self.audit_folder(audit) / REPORT_FILE
+        return report if report.exists() else None
 
     def register(
         self, name: str, model_folder: Path, facts: ModelFacts, patients: Mapping[str, Sequence[str]]
@@ -141,7 +148,7 @@ class Registry:
                 )
                 for key, value in tags.audit_tags(audit).items():
                     client.set_model_version_tag(*place, key, value)
-            page = f"#/experiments/{run.experiment_id}/runs/{run.run_id}/artifacts/audit/report.html"
+            page = f"#/experiments/{run.experiment_id}/runs/{run.run_id}/artifacts/audit/{REPORT_FILE}"
             link = f"- [Audit of {record.patients} patients: {record.verdict}]({page})"
             description = f"{client.get_model_version(*place).description or ''}\n{link}".lstrip()
             if len(description) <= MOST_DESCRIPTION_CHARACTERS:
@@ -174,6 +181,13 @@ class Registry:
                 client.set_model_version_tag(name, number, key, value)
             client.set_registered_model_alias(name, alias, number)
         return self._look_up(str(version))
+
+    def serve(self, port: int | None = None) -> Ui:
+        """Start MLflow's pages on loopback. With a team's server, only say where they are."""
+        if isinstance(self.backend, LocalBackend):
+            return serve(self.backend, port)
+        self.check()
+        return Ui(self.backend.address)
 
     def _read(self, name: str | None = None) -> list[Version]:
         stored, audit_runs = self.backend.read(None if name is None else names.to_mlflow(name))

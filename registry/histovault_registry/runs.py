@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 from histovault_registry.errors import RegistryError
 from histovault_registry.records import AuditRecord, ModelFacts
 from histovault_registry.session import EXPERIMENT, unless_it_exists
+from histovault_registry.weights import DIGEST_FILE
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -87,13 +88,14 @@ def write_mlmodel(folder: Path, facts: ModelFacts, run_id: str, weights_digest: 
     """Describe `folder / "data"` to MLflow. Its own way starts a process to guess the requirements."""
     from mlflow.models import Model
 
-    model = Model(artifact_path="model", run_id=run_id, metadata={"weights_digest": weights_digest})
+    model = Model(artifact_path="model", run_id=run_id)
     environment = {"virtualenv": "python_env.yaml"}
     python = platform.python_version()
     model.add_flavor(
         "python_function", loader_module=PYFUNC_LOADER, data="data", env=environment, python_version=python
     )
     model.save(folder / "MLmodel")
+    (folder / DIGEST_FILE).write_text(weights_digest, encoding="ascii")
     packages = {"histovault": metadata.version("histovault"), **facts.packages}
     pins = "".join(f"{package}=={version}\n" for package, version in packages.items() if version)
     (folder / "requirements.txt").write_text(pins, encoding="utf-8")

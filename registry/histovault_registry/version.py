@@ -1,5 +1,6 @@
 """A model version with everything that the registry knows of it."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,6 +9,8 @@ from pathlib import Path
 from histovault_registry.judging import Judgement, describe, judge
 from histovault_registry.records import Audit, ModelFacts, Promotion
 from histovault_registry.verdict import Verdict
+
+log = logging.getLogger("histovault.registry")
 
 CHANGED_WEIGHTS = (
     "Its files have changed or gone since it was registered, so no audit holds for them. "
@@ -92,6 +95,11 @@ class Version:
             elif last[alias].verdict == Verdict.CLEAR:
                 notes.append(f"It was clear when it was promoted to '{alias}', and is {self.verdict} now.")
         return notes
+
+    def log_warnings(self) -> None:
+        """Say them."""
+        for warning in self.warnings:
+            log.warning("%s: %s", self, warning)
 
     def _confounded_since(self, promotion: Promotion) -> list[str]:
         found = {

@@ -5,6 +5,9 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+DIGEST_FILE = "digest.txt"
+"""Beside a saved model, for loaders that see no registry."""
+
 
 def folder_digest(folder: Path) -> str:
     """A digest of the names and contents of a folder's files."""

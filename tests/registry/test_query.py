@@ -64,9 +64,7 @@ TABLE = pd.DataFrame(
 )
 def test_chooses_rows(expression, ids):
     assert TABLE["id"][select(TABLE, expression)].tolist() == ids.split()
-    assert select(
-        TABLE.iloc[:0], expression.replace("'b' in tags", "tags").replace("'b' not in", "not")
-    ).empty
+    assert select(TABLE.iloc[:0], expression).empty
 
 
 @pytest.mark.parametrize(

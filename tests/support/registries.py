@@ -44,8 +44,8 @@ def finding(by="site", verdict="clear", target="MSI", patients=100, **values):
     return Finding(target, by, verdict, patients, **{"auroc": 0.85, "adjusted_auroc": 0.84, **values})
 
 
-def record(*findings, required=None, **facts):
+def record(*tested, required=None, **facts):
     """An audit that tested all it had to, unless `required` says otherwise."""
-    findings = findings or [finding()]
+    findings = tested or [finding()]
     required = [(f.target, f.by) for f in findings if f.by] if required is None else required
-    return AuditRecord(findings=list(findings), required=required, **{"patients": 100, **facts})
+    return AuditRecord(**{"findings": list(findings), "required": required, "patients": 100, **facts})

@@ -1,0 +1,1 @@
+"""Using a registered version on slides."""

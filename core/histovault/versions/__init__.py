@@ -1,0 +1,1 @@
+"""Looking into registered versions: listing, lineage and comparison."""
