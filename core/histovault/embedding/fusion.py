@@ -1,4 +1,4 @@
-"""Rewrites a convolutional network so that a convolution, its batch norm, a skip and a ReLU are one oneDNN call.
+"""Rewrites a network so that a convolution, its batch norm, a skip and a ReLU are one oneDNN call.
 
 This is what `torch.compile` gains on a processor, without the compiler and its half minute.
 """
@@ -29,11 +29,12 @@ class FusedConvolution(nn.Module):
         if weight is None:
             weight = ops._reorder_convolution_weight(self.convolution.weight, *self.geometry, pixels.shape)
             self._packed[pixels.shape] = weight
+        pixels = pixels.to(weight.dtype)
         if skip is None:
             return ops._convolution_pointwise(pixels, weight, bias, *self.geometry, self.activation, [], "")
         activation = None if self.activation == "none" else self.activation
         return ops._convolution_pointwise.binary(
-            pixels, skip, weight, bias, *self.geometry, "add", 1.0, activation, [], ""
+            pixels, skip.to(weight.dtype), weight, bias, *self.geometry, "add", 1.0, activation, [], ""
         )
 
 

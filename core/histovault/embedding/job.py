@@ -94,7 +94,7 @@ def _workers(job: tasks.Job, settings: EmbedSettings, slide_count: int) -> Itera
             raise InputError("Loading the encoder crashed the worker. Give it more memory.") from None
         except (CancelledError, ConnectionError, TimeoutError) as error:
             raise InputError(
-                f"The cluster was lost ({type(error).__name__}). Finished slides are kept: run the command again."
+                f"The cluster was lost ({type(error).__name__}). Run the command again to go on."
             ) from None
         finally:
             if not local and client.status == "running":

@@ -73,8 +73,8 @@ def settle(
     """Fill in what the user left open: from the recipe `like`, else from the encoder's recommendations."""
     if like and like.probe is None:
         raise InputError(
-            "These features were imported, so their recipe cannot be repeated on slides. Make new features "
-            "with the tool that made those and import them with --same-recipe-as, or embed under another name."
+            "These features were imported, so their recipe cannot be repeated on slides. Make features "
+            "with the tool that made those and import them with --same-recipe-as, or embed under a new name."
         )
     spec = catalogue.encoder(encoder or (like and like.encoder) or DEFAULT_ENCODER)
     if spec.remote_code and not settings.trust_remote_code:

@@ -26,13 +26,13 @@ class Tuned(NamedTuple):
 
 
 def tune(module: nn.Module, pixels: Tensor, expected: Tensor, reduced_precision: bool) -> Tuned:
-    """Try the ways in order of speed. Their choice depends on no timing, so a machine always makes the same."""
-    for dtype, prepare in _ways(module, pixels.device, reduced_precision):
+    """Try the ways in order of speed. Nothing is timed, so a machine always makes the same choice."""
+    for dtype, duplicate in _ways(module, pixels.device, reduced_precision):
         try:
-            forward = prepare(module, dtype)
+            forward = duplicate(module) if dtype == torch.float32 else _mixed(duplicate(module), dtype)
             cosine = float(torch.cosine_similarity(forward(pixels).float(), expected).min())
         except Exception as error:  # a plugin's module may do anything that tracing or casting cannot follow
-            log.debug("%s in %s fails: %s", prepare, dtype, error)
+            log.debug("%s in %s fails: %s", duplicate.__name__, dtype, error)
             continue
         if cosine >= LEAST_TUNED_COSINE:
             return Tuned(forward, str(dtype).removeprefix("torch."))
@@ -41,39 +41,39 @@ def tune(module: nn.Module, pixels: Tensor, expected: Tensor, reduced_precision:
 
 def _ways(
     module: nn.Module, device: torch.device, reduced_precision: bool
-) -> Iterator[tuple[torch.dtype, Callable[[nn.Module, torch.dtype], Forward]]]:
-    if device.type == "cuda":
-        if reduced_precision and torch.cuda.is_bf16_supported(including_emulation=False):
-            yield torch.bfloat16, _cast
-        if reduced_precision:
-            yield torch.float16, _autocast
-        return
+) -> Iterator[tuple[torch.dtype, Callable[[nn.Module], nn.Module]]]:
     # Past a patch projection and a stem, more convolutions mean a convolutional network.
-    is_convolutional = sum(isinstance(layer, nn.Conv2d) for layer in module.modules()) > 3
-    for dtype in [torch.bfloat16] * (reduced_precision and cpu_has_bfloat16()) + [torch.float32]:
-        if is_convolutional:
-            yield dtype, partial(_cast, duplicate=fuse_convolutions)
-        if dtype != torch.float32:
-            yield dtype, _cast
-            yield dtype, _autocast
+    can_fuse = device.type == "cpu" and sum(isinstance(layer, nn.Conv2d) for layer in module.modules()) > 3
+    if reduced_precision and device.type == "cuda":
+        # As fast as bfloat16 there, and closer. Its range is shorter, which the probe would show.
+        yield torch.float16, copy.deepcopy
+        yield torch.bfloat16, copy.deepcopy
+    elif reduced_precision and cpu_has_bfloat16():
+        if can_fuse:
+            yield torch.bfloat16, fuse_convolutions
+        yield torch.bfloat16, copy.deepcopy
+    if can_fuse:
+        yield torch.float32, fuse_convolutions
 
 
-def _cast(
-    module: nn.Module, dtype: torch.dtype, duplicate: Callable[[nn.Module], nn.Module] = copy.deepcopy
-) -> Forward:
-    cast = duplicate(module).to(dtype)
-    _choose_attention(cast)
-    return lambda pixels: cast(pixels.to(dtype))
+def _mixed(module: nn.Module, dtype: torch.dtype) -> Forward:
+    """Products in reduced precision, and the rest in float32.
 
-
-def _autocast(module: nn.Module, dtype: torch.dtype) -> Forward:
+    The layer that sees the pixels stays in float32 too: on pale tiles, rounding them is the largest error.
+    """
+    products = [layer for layer in module.modules() if isinstance(layer, nn.Conv2d | nn.Linear)]
+    for layer in products:
+        if getattr(layer, "in_channels", 0) == 3:
+            vars(layer)["forward"] = partial(_under_autocast, layer.forward, None)
+        else:
+            layer.to(dtype)
     _choose_attention(module)
+    return partial(_under_autocast, module, dtype)
 
-    def forward(pixels: Tensor) -> Tensor:
-        with torch.autocast(pixels.device.type, dtype):
-            return module(pixels)
 
-    return forward
+def _under_autocast(forward: Forward, dtype: torch.dtype | None, values: Tensor) -> Tensor:
+    with torch.autocast(values.device.type, dtype, enabled=dtype is not None):
+        return forward(values)
 
 
 def _choose_attention(module: nn.Module) -> None:

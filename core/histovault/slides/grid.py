@@ -12,6 +12,7 @@ from histovault.slides.slide import Slide
 MOST_TILES = 5_000_000
 MOST_GRID_POINTS = 100_000_000
 LEAST_READ_PX = 8
+LEAST_MARGIN_SHARE = 0.2
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ def lay_grid(slide: Slide, mask: TissueMask, tiling: Tiling) -> Grid:
         raise InputError(
             f"At {slide.mpp:g} mpp a tile would be {side_px} px. Check the pixel size and --mpp."
         )
-    lefts, tops = np.arange(0, level.width_px, stride_px), np.arange(0, level.height_px, stride_px)
+    lefts, tops = (_starts(length, side_px, stride_px) for length in (level.width_px, level.height_px))
     too_many = InputError(f"A slide may have {MOST_TILES:,} tiles. Use larger tiles or less overlap.")
     if len(lefts) * len(tops) > MOST_GRID_POINTS:
         raise too_many
@@ -69,6 +70,13 @@ def lay_grid(slide: Slide, mask: TissueMask, tiling: Tiling) -> Grid:
         tissue_fraction=fraction[rows, cols].clip(0, 1).astype(np.float32),
         tile_level0_px=round(side_px * level.downsample),
     )
+
+
+def _starts(length_px: int, side_px: int, stride_px: int) -> np.ndarray:
+    """Where the regular tiles leave a margin, a last one lies against the edge, so none is padded."""
+    last = max(length_px - side_px, 0)
+    regular = np.arange(0, last + 1, stride_px)
+    return np.append(regular, last) if last - regular[-1] >= LEAST_MARGIN_SHARE * stride_px else regular
 
 
 def _window_sums(values: np.ndarray, starts: np.ndarray, length: float, limit: float) -> np.ndarray:

@@ -7,7 +7,7 @@ from histovault.slides.pixels import Header
 
 # From a 100× oil lens to a 5× scan.
 PLAUSIBLE_MPP = (0.07, 2.1)
-# Pixel size times objective power is about 10. Scanners that say 20× at 0.25 mpp pass; a tag ten times off does not.
+# Pixel size times objective power is about 10. 20× at 0.25 mpp passes; a tag ten times off does not.
 PLAUSIBLE_MPP_TIMES_POWER = (2.0, 45.0)
 STATED_MPP_RANGE = (0.01, 100.0)
 MOST_PIXEL_ASPECT = 1.02

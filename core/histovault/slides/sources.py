@@ -55,7 +55,7 @@ class SlideFile:
         return [self.path]
 
     def stamp(self) -> str:
-        """Changes whenever the content may have, at the cost of a `stat`. Unlike mtime, ctime cannot be set."""
+        """Changes whenever the content may have, for one `stat`. Unlike mtime, ctime cannot be set."""
         stats = [part.stat() for part in self.parts()]
         return xxhash.xxh3_64_hexdigest(
             repr([(s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in stats]).encode()
@@ -89,7 +89,7 @@ def find_slides(inputs: SlideInputs) -> list[SlideFile]:
             other = found.setdefault(slide.id, slide)
             if other.path != slide.path and other.path.resolve() != slide.path.resolve():
                 raise InputError(
-                    f"{other.path} and {slide.path} would both be the slide '{slide.id}'. Rename or leave out one."
+                    f"{other.path} and {slide.path} are both the slide '{slide.id}'. Rename one."
                 )
             if other.mpp and slide.mpp and other.mpp != slide.mpp:
                 raise InputError(f"{slide.path} is listed with mpp {other.mpp} and {slide.mpp}. Keep one.")
@@ -146,6 +146,11 @@ def _from_table(path: Path) -> Iterator[SlideFile]:
     from histovault.cohort.tables import read_table
     from histovault.slides.pixels import positive_number
 
+    if path.suffix.lower() == ".txt":
+        lines = [line.strip() for line in path.read_text("utf-8-sig", "replace").splitlines() if line.strip()]
+        if all(line.lower().endswith((*SLIDE_EXTENSIONS, *PICTURE_EXTENSIONS, ".dcm")) for line in lines):
+            yield from (_slide(_locate(line, path)) for line in lines)
+            return
     table = read_table(path)
     columns = {str(name).strip().lower().replace(" ", "_"): name for name in table.columns}
     path_column = next((columns[name] for name in PATH_COLUMNS if name in columns), None)
@@ -164,6 +169,10 @@ def _from_table(path: Path) -> Iterator[SlideFile]:
             raise InputError(
                 f"{path}: the mpp of {cell} is '{size}'. Write a number of micrometres, such as 0.25."
             )
-        # A path is relative to the table, else to where the command runs. A missing file fails alone, later.
-        places = [(base / Path(cell).expanduser()).absolute() for base in (path.parent, Path())]
-        yield _slide(next((place for place in places if place.exists()), places[0]), positive_number(size))
+        yield _slide(_locate(cell, path), positive_number(size))
+
+
+def _locate(written: str, table: Path) -> Path:
+    """A path is relative to the table, else to where the command runs. A missing file fails alone, later."""
+    places = [(base / Path(written).expanduser()).absolute() for base in (table.parent, Path())]
+    return next((place for place in places if place.exists()), places[0])

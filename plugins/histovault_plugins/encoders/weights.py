@@ -26,8 +26,8 @@ def downloading(repository: str) -> Iterator[None]:
     except OSError as error:
         raise InputError(
             f"The weights of {repository} could not be fetched ({str(error).strip().splitlines()[0]}). "
-            f"If the model is gated, ask for access at https://huggingface.co/{repository} and run `hf auth login`. "
-            "Without a network, copy the weights here and name them with --weights."
+            f"If the model is gated, ask for access at https://huggingface.co/{repository} and run "
+            "`hf auth login`. Without a network, copy the weights here and name them with --weights."
         ) from None
 
 

@@ -8,7 +8,7 @@ from PIL import Image
 from scipy import ndimage
 from skimage.measure import label, regionprops
 
-RED_HALO_PX = 8
+HALO_PX = 10
 LEAST_FOLD_LENGTH_UM = 200.0
 LEAST_FOLD_ELONGATION = 8.0
 
@@ -54,12 +54,14 @@ def ink(colours: Colours) -> np.ndarray:
     grain = ndimage.uniform_filter(np.abs(colours.grey - ndimage.uniform_filter(colours.grey, 3)), 3)
     smooth = (grain < 2) & ((value < 0.4) | (reddish & (saturation > 0.4)))
     red_marks = opened(red | (smooth & reddish), 1)
-    marks = opened(green | blue | black | smooth, 1) | (widened(red_marks, RED_HALO_PX) & reddish)
-    return widened(marks, 2) | green
+    marks = opened(green | blue | black | smooth, 1) | (widened(red_marks, HALO_PX) & reddish)
+    # Ink lies above the plane of focus, so a mark fades out in a smooth rim.
+    rim = widened(marks, HALO_PX) & (grain < 2.5)
+    return widened(marks | blue, 2) | rim | green
 
 
 def folds(colours: Colours, stained: np.ndarray, mpp: float) -> np.ndarray:
-    """Bands that are about twice as dense as the tissue around them. Only their shape tells them from lymphocytes."""
+    """Bands about twice as dense as the other tissue. Only their shape tells them from lymphocytes."""
     found = np.zeros_like(stained)
     if not stained.any():
         return found

@@ -28,6 +28,10 @@ def find(slide: SlideView, settings: Mapping[str, Any]) -> TissueMask:
         raise InputError("The `network` finder needs a model. Add --tissue-set model=FILE.onnx.")
     session = _session(model, model.stat().st_ctime_ns)
 
+    fixed_px = session.get_inputs()[0].shape[-1]
+    if isinstance(fixed_px, int) and fixed_px != settings["patch_px"]:
+        raise InputError(f"{model} takes patches of {fixed_px} px. Add --tissue-set patch_px={fixed_px}.")
+
     overview, _ = slide.overview(settings["mpp"])
     downsample = settings["mpp"] / slide.mpp
     width, height = (max(1, round(side / downsample)) for side in (slide.width_px, slide.height_px))

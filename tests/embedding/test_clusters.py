@@ -1,0 +1,198 @@
+"""Real processes, on loopback."""
+
+import json
+import os
+import random
+import signal
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import psutil
+import pytest
+from distributed import Client
+
+from histovault import InputError, Project
+from support.slides import TOY, tissue, toy_encoder, write_svs
+
+PATIENCE_S = 180
+ENVIRONMENT = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[1])}
+# A plain script, with no `if __name__ == "__main__"`.
+SCRIPT = """
+import sys, time
+import histovault as hv
+from histovault.cli.main import main
+from histovault.plugin.catalogue import Catalogue
+from support.slides import toy_encoder
+
+delay_s = float(sys.argv[1])
+slow = toy_encoder(after=lambda pixels, vectors: (time.sleep(delay_s), vectors)[1])
+hv.Project.catalogue = Catalogue([slow])
+sys.exit(main(["embed", "--encoder", "toy", "--features", "f", "--json", *sys.argv[2:]]))
+"""
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + PATIENCE_S
+    while not (result := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+    return result
+
+
+@contextmanager
+def started(*arguments):
+    process = subprocess.Popen(
+        [sys.executable, *map(str, arguments)],
+        env=ENVIRONMENT,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+    )
+    with process:
+        try:
+            yield process
+        finally:
+            if process.poll() is None:
+                os.killpg(process.pid, signal.SIGKILL)
+
+
+def contents(project):
+    features = project.features("f")
+    assert not any(record.damage for _, record in features.verify())
+    return {
+        name: (bag.features.tobytes(), bag.x.tolist()) for name in features for bag in [features.read(name)]
+    }
+
+
+def stored_count(folder):
+    return len(list(folder.glob("features/f/slides/*.zarr")))
+
+
+@pytest.fixture(scope="module")
+def slides(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("slides")
+    for number in range(24):
+        write_svs(folder / f"{number:02}.svs", tissue(512, 1024, number))
+    (folder / "job.py").write_text(SCRIPT)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def undisturbed(slides, tmp_path_factory):
+    project = Project(tmp_path_factory.mktemp("undisturbed"))
+    project.embed(slides, encoder=TOY, features="f", workers=0)
+    return contents(project)
+
+
+def test_a_job_killed_at_random_moments_and_then_run_twice_at_once(slides, undisturbed, tmp_path):
+    moments, command = random.Random(0), (slides / "job.py", 0.15, slides, "--project", tmp_path)
+    for _ in range(2):
+        before = stored_count(tmp_path)
+        with started(*command) as process:
+            wait_for(lambda before=before: stored_count(tmp_path) > before)
+            time.sleep(moments.uniform(0, 0.4))
+            workers = psutil.Process(process.pid).children()
+            process.kill()
+            wait_for(lambda: not any(each.is_running() and each.status() != "zombie" for each in workers))  # noqa: B023
+    assert 0 < stored_count(tmp_path) < 24
+    with started(*command) as one, started(*command) as other:
+        for process in (one, other):
+            out, err = process.communicate(timeout=PATIENCE_S)
+            assert process.returncode == 0, err
+            assert "cached" in {row["status"] for row in json.loads(out)["slides"]}
+    assert contents(Project(tmp_path)) == undisturbed
+
+
+def test_ctrl_c_stops_cleanly(slides, undisturbed, tmp_path):
+    with started(slides / "job.py", 0.5, slides, "--project", tmp_path) as process:
+        wait_for(lambda: stored_count(tmp_path))
+        children = psutil.Process(process.pid).children()
+        os.killpg(process.pid, signal.SIGINT)
+        _, err = process.communicate(timeout=PATIENCE_S)
+    assert process.returncode == 130
+    assert [line for line in err.splitlines() if line and not line.startswith("Embedding")] == [
+        "Interrupted. Finished work is kept: run the command again to go on."
+    ]
+    wait_for(lambda: not any(each.is_running() and each.status() != "zombie" for each in children))
+    kept = contents(Project(tmp_path))
+    assert 0 < len(kept) < 24
+    assert kept.items() <= undisturbed.items()
+
+
+def test_a_slide_that_crashes_its_worker_fails_alone(tmp_path, monkeypatch):
+    def crash_on_dark_tiles(pixels, vectors):
+        if pixels.mean() < -0.5:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return vectors
+
+    monkeypatch.setenv("PYTHONPATH", ENVIRONMENT["PYTHONPATH"])
+    for name in "abc":
+        write_svs(
+            tmp_path / f"in/{name}.svs", tissue(colour=(130, 40, 130) if name == "b" else (200, 120, 180))
+        )
+    table = Project(tmp_path).embed(tmp_path / "in", encoder=toy_encoder(after=crash_on_dark_tiles))
+    assert table["status"].tolist() in (["written", "failed", "written"], ["cached", "failed", "written"])
+    assert "crashed its worker" in table["reason"][1]
+
+
+def test_a_cluster_that_loses_a_worker_in_the_middle_of_a_slide(slides, undisturbed, tmp_path):
+    file = tmp_path / "scheduler.json"
+    loopback = (
+        "--host",
+        "127.0.0.1",
+        "--no-dashboard",
+        "--dashboard-address",
+        "127.0.0.1:0",
+        "--scheduler-file",
+        file,
+    )
+    worker = ("-m", "dask", "worker", "--no-nanny", "--nthreads", 1, *loopback)
+
+    def build(request):
+        with (tmp_path / "loads").open("a") as loads:
+            print(os.getpid(), file=loads)
+        return toy_encoder(after=die_once).build(request)
+
+    def die_once(pixels, vectors):
+        if len(pixels) > 1 and stored_count(tmp_path) > 10:
+            try:
+                (tmp_path / "died").touch(exist_ok=False)
+                os.kill(os.getpid(), signal.SIGKILL)
+            except FileExistsError:
+                pass
+        time.sleep(0.1)
+        return vectors
+
+    def unlike_on_the_other_worker(request):
+        try:
+            (tmp_path / "first").touch(exist_ok=False)
+        except FileExistsError:
+            return toy_encoder(seed=1).build(request)
+        return TOY.build(request)
+
+    with (
+        started("-m", "dask", "scheduler", "--port", 0, *loopback),
+        started(*worker) as one,
+        started(*worker) as other,
+    ):
+        with Client(scheduler_file=str(file), timeout=PATIENCE_S, set_as_default=False) as client:
+            client.wait_for_workers(2, timeout=PATIENCE_S)
+            with pytest.raises(InputError, match=r"does not make the features.*weights_digest"):
+                Project(tmp_path).embed(
+                    slides,
+                    encoder=toy_encoder(build=unlike_on_the_other_worker),
+                    features="g",
+                    scheduler=client,
+                )
+            address = client.scheduler.address
+        table = Project(tmp_path, scheduler=address).embed(
+            slides, encoder=toy_encoder(build=build), features="f"
+        )
+        assert sorted([one.poll() or 0, other.poll() or 0]) == [-signal.SIGKILL, 0]
+    assert set(table["status"]) == {"written"}
+    assert sorted(map(int, (tmp_path / "loads").read_text().split())) == sorted([one.pid, other.pid])
+    assert contents(Project(tmp_path)) == undisturbed

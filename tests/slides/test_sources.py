@@ -1,0 +1,97 @@
+import os
+
+import pytest
+
+from histovault import InputError
+from histovault.slides.sources import find_slides
+
+
+def touch(folder, *names):
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(name)
+
+
+def test_ids_lose_the_extension_only(tmp_path):
+    touch(
+        tmp_path,
+        "a.1.svs",
+        "a.2.svs",
+        "x.ome.tif",
+        "S.SVS",
+        "deep/er/007.ndpi",
+        "notes.txt",
+        "._a.1.svs",
+        "S.png",
+    )
+    assert [slide.id for slide in find_slides(tmp_path)] == ["007", "S", "a.1", "a.2", "x"]
+
+
+def test_pictures_are_slides_when_named_or_alone(tmp_path):
+    touch(tmp_path, "mixed/a.svs", "mixed/b.png", "plain/c.JPG")
+    assert [slide.id for slide in find_slides([tmp_path / "mixed/b.png", tmp_path / "plain"])] == ["b", "c"]
+
+
+@pytest.mark.parametrize("names", [("s.svs", "s.tiff"), ("one/s.svs", "two/s.svs")])
+def test_two_files_with_one_id_are_refused_by_name(tmp_path, names):
+    touch(tmp_path, *names)
+    with pytest.raises(InputError) as error:
+        find_slides(tmp_path)
+    assert all(str(tmp_path / name) in str(error.value) for name in names)
+
+
+def test_one_file_named_twice_or_through_a_looping_link_is_one_slide(tmp_path):
+    touch(tmp_path, "s.svs")
+    (tmp_path / "loop").symlink_to(tmp_path)
+    assert len(find_slides([tmp_path, tmp_path / "s.svs"])) == 1
+
+
+def test_files_of_several_parts_are_one_slide_whose_every_part_counts(tmp_path):
+    touch(tmp_path, "m.mrxs", "m/Slidedat.ini", "m/Data0000.dat", "d/1.dcm", "d/2.dcm", "v-0.jpg")
+    (tmp_path / "v.vms").write_text("[Virtual Microscope Specimen]\nImageFile=v-0.jpg\nNoLayers=1\n")
+    slides = find_slides(tmp_path)
+    assert [(slide.id, len(slide.parts())) for slide in slides] == [("d", 2), ("m", 3), ("v", 2)]
+    for slide in slides:
+        before = slide.fingerprint()
+        slide.parts()[-1].write_text("changed")
+        assert slide.fingerprint() != before
+
+
+def test_a_change_that_keeps_size_and_mtime_changes_the_stamp(tmp_path):
+    touch(tmp_path, "s.svs")
+    (slide,), stat = find_slides(tmp_path), (tmp_path / "s.svs").stat()
+    before = slide.stamp()
+    while slide.path.stat().st_ctime_ns == stat.st_ctime_ns:
+        slide.path.write_text("S.SVS")
+        os.utime(slide.path, ns=(stat.st_atime_ns, stat.st_mtime_ns))
+    assert slide.stamp() != before
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "path,mpp\nin/a.svs,0.25\nin/b.svs,\n",
+        "\ufeffPath ; MPP\r\nin/a.svs;0,25\r\n\r\nin/b.svs;NA\r\n",
+        "Slides of 2024\n\nslide\tmpp\nin/a.svs\t0.25\nin/b.svs\t\n",
+    ],
+)
+def test_a_table_of_paths(tmp_path, text):
+    touch(tmp_path, "in/a.svs", "in/b.svs")
+    (tmp_path / "list.csv").write_text(text, encoding="utf-8")
+    found = [(slide.id, slide.path, slide.mpp) for slide in find_slides(tmp_path / "list.csv")]
+    assert found == [("a", tmp_path / "in/a.svs", 0.25), ("b", tmp_path / "in/b.svs", None)]
+
+
+def test_a_bare_list_of_paths_keeps_its_first_line(tmp_path):
+    touch(tmp_path, "a, b.svs", "c.svs")
+    (tmp_path / "list.txt").write_text("a, b.svs\n\nc.svs\n")
+    assert [slide.id for slide in find_slides(tmp_path / "list.txt")] == ["a, b", "c"]
+
+
+@pytest.mark.parametrize(
+    ("text", "complaint"), [("name,age\na,3\n", "Head it `path`"), ("path,mpp\na.svs,20x\n", "'20x'")]
+)
+def test_bad_tables_name_the_remedy(tmp_path, text, complaint):
+    (tmp_path / "list.csv").write_text(text)
+    with pytest.raises(InputError, match=complaint):
+        find_slides(tmp_path / "list.csv")
