@@ -6,7 +6,7 @@ from typing import Protocol
 Files = dict[str, list[bytes | memoryview]]
 """The content of files, in pieces, by their relative paths."""
 
-RECORD = "zarr.json"
+DESCRIPTION, RECORD = "featureset.json", "zarr.json"
 SLIDES, STAGING = "slides", "staging"
 ABANDONED_AFTER_S = 24 * 3600
 

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 import fsspec
 
-from histovault_stores.backend import ABANDONED_AFTER_S, RECORD, SLIDES, STAGING, Files
+from histovault_stores.backend import ABANDONED_AFTER_S, DESCRIPTION, RECORD, SLIDES, STAGING, Files
 from histovault_stores.errors import StoreError
 
 
@@ -87,6 +87,8 @@ class Bucket:
         notice, content = f"{STAGING}/{folder}@{subgroup}", record(subgroup)
         group = f"{self.url}/{SLIDES}/{folder}/{subgroup}"
         objects = {f"{group}/{path}": b"".join(pieces) for path, pieces in files.items()}
+        if self.read(DESCRIPTION) is None:
+            raise StoreError(f"The feature set {self.url} has been removed. Run the command again.")
         self.put(notice, b"")
         with self._connected() as remote:
             remote.pipe({**objects, f"{group}/{RECORD}": content})

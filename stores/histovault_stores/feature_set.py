@@ -101,13 +101,12 @@ class FeatureSet:
                 found[self._slide_of(key)] = self._examine(key)
         return dict(sorted(found.items()))
 
-    def table(self) -> pd.DataFrame:
-        """One row for each slide, with its status and its record."""
+    def table(self, slides: Iterable[str] | None = None) -> pd.DataFrame:
+        """One row for each slide, with its status and its record. Default: all slides."""
         import pandas as pd
 
-        rows = [
-            {"slide": name, "status": facts.status, **vars(facts)} for name, facts in self.records().items()
-        ]
+        records = self.records() if slides is None else self._named(slides)
+        rows = [{"slide": name, "status": facts.status, **vars(facts)} for name, facts in records.items()]
         return pd.DataFrame(rows, columns=["slide", "status", *vars(SlideRecord())])
 
     def read(self, slide: str) -> Bag:
@@ -257,21 +256,28 @@ class FeatureSet:
             self.backend.delete(f"{SUSPECTS}/{key}")
         return record
 
-    def _with_tiles(self, slides: Iterable[str] | None) -> list[tuple[str, SlideRecord]]:
-        wanted = None if slides is None else [slides] if isinstance(slides, str) else list(slides)
+    def _named(self, slides: Iterable[str]) -> dict[str, SlideRecord]:
+        wanted = list(slides)
         records = self.records(wanted)
-        if wanted is None:
-            wanted = [slide for slide, record in records.items() if record.status != "empty"]
-        for slide in wanted:
-            if slide not in records:
-                raise self._missing(slide)
-            if records[slide].damage:
-                raise DamagedError(records[slide].damage)
-            if not records[slide].tiles:
+        if absent := [slide for slide in wanted if slide not in records]:
+            raise self._missing(absent[0])
+        return {slide: records[slide] for slide in wanted}
+
+    def _with_tiles(self, slides: Iterable[str] | None) -> list[tuple[str, SlideRecord]]:
+        if slides is None:
+            chosen = [(slide, record) for slide, record in self.records().items() if record.status != "empty"]
+        else:
+            wanted = [slides] if isinstance(slides, str) else list(slides)
+            records = self._named(wanted)
+            chosen = [(slide, records[slide]) for slide in wanted]
+        for slide, record in chosen:
+            if record.damage:
+                raise DamagedError(record.damage)
+            if not record.tiles:
                 raise StoreError(
                     f"Slide '{slide}' of the feature set '{self.name}' has no tiles. Leave it out."
                 )
-        return [(slide, records[slide]) for slide in wanted]
+        return chosen
 
 
 def _folder(key: str) -> str:

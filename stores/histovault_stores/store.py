@@ -3,14 +3,12 @@
 import os
 from pathlib import Path
 
-from histovault_stores.backend import SLIDES, Backend
+from histovault_stores.backend import DESCRIPTION, SLIDES, Backend
 from histovault_stores.errors import DamagedError, StoreError
 from histovault_stores.feature_set import FeatureSet
 from histovault_stores.names import key_of, name_of
 from histovault_stores.recipe import Recipe
 from histovault_stores.sealed import seal, unseal
-
-DESCRIPTION = "featureset.json"
 
 
 class FeatureStore:

@@ -95,6 +95,7 @@ def list_sets(project: ProjectOption = None, as_json: JsonOption = False) -> Non
 @sets.command()
 def show(
     name: SetName,
+    slide: Annotated[list[str] | None, typer.Option(metavar="ID", help="Show only this slide.")] = None,
     sheet: Annotated[bool, typer.Option(help="Write a contact sheet of the masks and tile grids.")] = True,
     project: ProjectOption = None,
     as_json: JsonOption = False,
@@ -102,10 +103,10 @@ def show(
     """Show a set's recipe and slides, and write a contact sheet."""
     vault = Project(project)
     feature_set = vault.features(name)
-    slides = feature_set.table()
+    slides = feature_set.table(slide or None)
     recipe = {fact: value for fact, value in feature_set.recipe.to_dict().items() if fact != "probe"}
     drawable = slides["has_coordinates"].any() or slides["mask_downsample"].notna().any()
-    contact_sheet = vault.contact_sheet(name) if sheet and drawable else None
+    contact_sheet = vault.contact_sheet(name, slides=slide or None) if sheet and drawable else None
     if as_json:
         facts = {"features": name, "location": feature_set.backend.url, "recipe": recipe}
         print_json({**facts, "contact_sheet": contact_sheet, "slides": slides})

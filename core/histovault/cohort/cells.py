@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection
+import unicodedata
+from collections.abc import Collection, Sequence
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from histovault.cohort.columns import ID_NAMES, bare
+from histovault.cohort.columns import ID_NAMES, bare, spelling
 
 TEXT = pd.StringDtype("pyarrow", na_value=np.nan)
 NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
@@ -35,10 +36,12 @@ _NO_VALUE = (
         "#null!",
     ),
 )
-_PLACE = re.compile("site|cent(er|re)|hospital|institut|clinic$|^tss|^lab$|country|region|continent")
-_DECIMAL_COMMA = r"^[+-]?(\d*|[1-9]\d{0,2}([. ']\d{3})+)(,\d+)?([eE][+-]?\d+)? ?%?$"
-_GROUPED = r"^[+-]?(\d*|[1-9]\d{0,2}([, ']\d{3})+)(\.\d+)?$"
-_EITHER_WAY = r"^[+-]?[1-9]\d{0,2},\d{3}$"
+_PLACE = re.compile(
+    r"(\b|source)(site|cent(er|re)|hospital|institution|clinic|tss|lab|country|region)(id|code|\b)"
+)
+_NUMBER_LIKE = r"^[+−–-]?[\p{Nd}.,\x{FF0E}][\p{Nd}.,\x{FF0E} '’]*([eE][+-]?\d+)? ?%?$"
+_DECIMAL_COMMA = r"^[+-]?(\d*|[1-9]\d{0,2}([. '’]\d{3})+)(,\d+)?([eE][+-]?\d+)? ?%?$"
+_DECIMAL_POINT = r"^[+-]?(\d*|[1-9]\d{0,2}([, '’]\d{3})+)(\.\d+)?([eE][+-]?\d+)? ?%?$"
 _PROTEIN_CHANGE = re.compile(r"(p\.)?\(?([A-Z*]|[A-Z][a-z]{2})-?\d+\S+|\S+-\S+ [Ff]usion|MUTATED")
 _WILD_TYPE = ("wt", "wildtype")
 
@@ -70,10 +73,24 @@ def arrow_text(column: pd.Series) -> pa.Array:
     return cells.combine_chunks() if isinstance(cells, pa.ChunkedArray) else cells
 
 
-def cleaned(name: str, cells: pa.Array, delimiter: str) -> pa.Array:
+def decimal_mark(columns: Sequence[pa.Array], delimiter: str) -> str:
+    """The comma or the point, if a table's first numbers show one. Else a hint: `;` or nothing."""
+    if not delimiter:
+        return ""  # no locale wrote out the numbers of a workbook or a DataFrame
+    cells = pa.concat_arrays([cells[:200] for cells in columns[:2000]])
+    comma, point = (pc.match_substring_regex(cells, style) for style in (_DECIMAL_COMMA, _DECIMAL_POINT))
+    marks = [
+        mark
+        for mark, only in ((",", pc.and_not(comma, point)), (".", pc.and_not(point, comma)))
+        if only.true_count
+    ]
+    return marks[0] if len(marks) == 1 else ";" if delimiter == ";" else ""
+
+
+def cleaned(name: str, cells: pa.Array, mark: str) -> pa.Array:
     """A column with its cells trimmed, missing values null, and numbers written with a decimal point."""
     cells = _without(cells, [""])
-    if as_numbers(cells) is not None:
+    if mark != "," and as_numbers(cells) is not None:
         return cells
     encoded = cells.dictionary_encode()
     values = pc.replace_substring_regex(
@@ -85,10 +102,10 @@ def cleaned(name: str, cells: pa.Array, delimiter: str) -> pa.Array:
         return _without(values, _NO_ID).take(encoded.indices)
     values = _without(pc.replace_substring_regex(values, r"[\s\p{Z}]+", " "), _NO_VALUE)
     # NA is a TCGA site and Namibia's code. A dash is a class where there is a plus.
-    ambiguous = [] if _PLACE.search(bare(name)) else ["na"]
+    ambiguous = [] if _PLACE.search(spelling(name)) else ["na"]
     if not pc.any(pc.starts_with(values, "+")).as_py():
         ambiguous += ["-", "–"]
-    return _with_decimal_points(_without(values, ambiguous), delimiter).take(encoded.indices)
+    return _with_decimal_points(_without(values, ambiguous), mark).take(encoded.indices)
 
 
 def unified(cells: pa.Array, missing: Collection[str]) -> pa.Array:
@@ -102,10 +119,14 @@ def unified(cells: pa.Array, missing: Collection[str]) -> pa.Array:
         texts = values.to_pylist()
         counts = np.bincount(encoded.indices.drop_null(), minlength=len(texts)).tolist()
         ranked = sorted((-count, text) for count, text in zip(counts, texts, strict=True) if text)
-        commonest = {text.casefold(): text for _, text in reversed(ranked)}
+        commonest = {_folded(text): text for _, text in reversed(ranked)}
         commonest |= _mutation_classes(commonest)
-        values = pa.array([text and commonest[text.casefold()] for text in texts], pa.large_string())
+        values = pa.array([text and commonest[_folded(text)] for text in texts], pa.large_string())
     return values.take(encoded.indices)
+
+
+def _folded(text: str) -> str:
+    return unicodedata.normalize("NFKC", text).casefold().removesuffix(".")
 
 
 def _mutation_classes(spellings: dict[str, str | None]) -> dict[str, str | None]:
@@ -130,18 +151,22 @@ def _without(cells: pa.Array, values: Collection[str]) -> pa.Array:
     return pc.if_else(found, None, cells) if pc.any(found).as_py() else cells
 
 
-def _with_decimal_points(values: pa.Array, delimiter: str) -> pa.Array:
-    signed = pc.replace_substring_regex(values, r"^[−–](\d)", r"-\1")
-    if as_numbers(signed) is not None:
-        return signed
-    with_commas = signed.filter(pc.match_substring(signed, ","))
-    grouped, decimal = all_match(signed, _GROUPED), all_match(with_commas, _DECIMAL_COMMA)
-    # Only a semicolon between the cells tells that 1,234 is less than two.
-    if len(with_commas) and delimiter != ";" and all_match(with_commas, _EITHER_WAY) and decimal:
-        grouped = grouped and bool(pc.any(pc.match_substring(signed, ".")).as_py())
-        decimal = False
-    if len(with_commas) and decimal and all_match(signed, _DECIMAL_COMMA):
-        return pc.replace_substring(pc.replace_substring_regex(signed, "[. ']", ""), ",", ".")
-    if len(with_commas) and decimal and all_match(pointed := pc.replace_substring(signed, ",", "."), NUMBER):
-        return pointed
-    return pc.replace_substring_regex(signed, "[, ']", "") if grouped else values
+def _with_decimal_points(values: pa.Array, mark: str) -> pa.Array:
+    """A column of numbers in the plain form, whatever their style. Any other column as it is."""
+    if not all_match(values, _NUMBER_LIKE):
+        return values
+    numbers = pc.replace_substring_regex(pc.utf8_normalize(values, "NFKC"), "^[−–]", "-")
+    with_commas = numbers.filter(pc.match_substring(numbers, ","))
+    by_comma, by_point = all_match(numbers, _DECIMAL_COMMA), all_match(numbers, _DECIMAL_POINT)
+    if by_comma and by_point:
+        # 1,234 and 1.234 are read as the table's other numbers are. Without any, 1,234 stays text.
+        by_comma = mark == "," or (mark == ";" and len(with_commas) > 0)
+        by_point = mark == "." or not len(with_commas)
+    if by_comma:
+        return pc.replace_substring(pc.replace_substring_regex(numbers, "[. '’]", ""), ",", ".")
+    if by_point:
+        return pc.replace_substring_regex(numbers, "[, '’]", "")
+    # Some cells were typed with a comma, and some with a point.
+    pointed = pc.replace_substring(numbers, ",", ".")
+    thousands = pc.any(pc.match_substring_regex(with_commas, _DECIMAL_POINT)).as_py()
+    return pointed if not thousands and all_match(pointed, NUMBER) else values

@@ -19,9 +19,14 @@ _BARCODE = re.compile(
 PATIENT_LETTERS, SAMPLE_LETTERS, SLIDE_LETTERS = 12, 15, 23
 
 
+def without_extension(name: str) -> str:
+    """A name without the extension of a slide or of a feature file."""
+    return _EXTENSION.sub("", name)
+
+
 def slide_stem(name: str) -> str:
     """A slide's name without its folders and its format's extension."""
-    return _EXTENSION.sub("", name.replace("\\", "/").rstrip("/").rpartition("/")[2]) or name
+    return without_extension(name.replace("\\", "/").rstrip("/").rpartition("/")[2]) or name
 
 
 def barcode(name: str) -> str | None:
@@ -55,7 +60,7 @@ class SlideIndex:
     def find(self, name: str) -> list[str]:
         """The slide of this name, or the slides of this TCGA patient, sample or slide barcode."""
         stem = slide_stem(name)
-        for exact in (name, _EXTENSION.sub("", name), stem):
+        for exact in (name, without_extension(name), stem):
             if exact in self.slides:
                 return [exact]
         alike = self._by_stem.get(stem.casefold(), [])

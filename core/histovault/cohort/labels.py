@@ -130,7 +130,7 @@ def numbers(column: pd.Series) -> pd.Series:
 
 
 def survival(time: pd.Series, event: pd.Series, positive: str | None = None) -> pd.DataFrame:
-    """The columns `time` and `event` (1 if it happened, 0 if censored). Both are NaN where either is blank."""
+    """The columns `time` and `event` (1 if it happened, 0 if censored). Both are NaN if either is blank."""
     times = numbers(time)
     if len(negative := times[times < 0]):
         raise InputError(

@@ -29,6 +29,8 @@ MAX_CELLS = 100_000_000
 HEAD_ROWS = 100
 DELIMITERS = "\t;|,"
 
+_DIGITS = re.compile(r"[\d.,-]+")
+
 Row = list[str]
 logger = logging.getLogger(__name__)
 
@@ -102,11 +104,16 @@ def _text_of(path: Path) -> str:
     if path.stat().st_size > MAX_TEXT_MB * 1e6:
         raise too_large
     content = bytearray()
-    with pa.input_stream(path) if path.is_file() else path.open("rb") as stream:
-        while block := stream.read(1 << 24):
-            content += block
-            if len(content) > MAX_TEXT_MB * 1e6:
-                raise too_large
+    try:
+        with pa.input_stream(path) if path.is_file() else path.open("rb") as stream:
+            while block := stream.read(1 << 24):
+                content += block
+                if len(content) > MAX_TEXT_MB * 1e6:
+                    raise too_large
+    except OSError as error:
+        raise InputError(
+            f"{path} cannot be read ({error}). Save it again, or check its permissions."
+        ) from None
     try:
         text = content.decode("utf-8-sig")
     except UnicodeDecodeError as error:
@@ -160,16 +167,18 @@ def _header_position(rows: Sequence[Row]) -> int:
         at for at, row in enumerate(rows) if 2 * _filled(row) >= widest and _filled(row) >= min(2, widest)
     ]
     plain = [at for at in full if not _is_comment(rows[at])]
-    # `case` is a value too, opposite `control`.
-    named = [at for at in full if _names_ids([c for c in rows[at] if at in plain[:1] or bare(c) != "case"])]
-    if headers := [at for at in named if at in plain]:
-        return headers[0]
-    if named:
-        return named[-1]
+    for at in plain:
+        # `case` and `donor` are values too, so a later row must stand out to be the header.
+        above = [_filled(rows[earlier]) for earlier in plain if earlier < at]
+        apart = not above or max(above) < _filled(rows[at]) or not _filled(rows[at - 1])
+        if _names_ids(rows[at]) and apart and not (above and any(map(_DIGITS.fullmatch, rows[at]))):
+            return at
+    if commented := [at for at in full if at not in plain and _names_ids(rows[at])]:
+        return commented[-1]
     # A table of two columns may have no heading over its ids.
     start = plain[0] if plain else 0
-    above = rows[start - 1] if start else []
-    return start - 1 if widest == len(above) == 2 and not above[0] and above[1] else start
+    before = rows[start - 1] if start else []
+    return start - 1 if widest == len(before) == 2 and not before[0] and before[1] else start
 
 
 def _fitted(path: Path, row: Row, width: int, number: int) -> Row:

@@ -14,11 +14,11 @@ import pyarrow.compute as pc
 from histovault.cohort import labels
 from histovault.cohort.cells import TEXT, arrow_text, as_numbers, unified
 from histovault.cohort.cohort import Cohort
-from histovault.cohort.columns import find_column, matching_columns, spelling
-from histovault.cohort.ids import slide_stem
+from histovault.cohort.columns import ID_NAMES, bare, find_column, matching_columns, spelling
+from histovault.cohort.ids import without_extension
 from histovault.cohort.options import TableOptions
 from histovault.cohort.rows import Ids, Rows, assign_patients, rows_of_cohort, rows_of_table
-from histovault.cohort.tables import TableSource, read_table, text_frame
+from histovault.cohort.tables import UNNAMED, TableSource, read_table, text_frame
 from histovault.errors import InputError, listing
 
 CohortSource = TableSource | Cohort
@@ -55,7 +55,8 @@ def load_cohort(
         is_score = any(spelling(name) == spelling(score) for score in average)
         merge = _averaged if is_score else _agreed
         columns[name], conflict = merge(name, cells, owners, patients)
-        if conflict:
+        # Each row is expected to have its own number and file name.
+        if conflict and bare(name) not in ID_NAMES and not name.startswith(UNNAMED):
             disputed.append(f"'{name}' ({conflict})" if len(disputed) < 2 else f"'{name}'")
         earlier = [rows.conflicts[name] for rows in parts if name in rows.conflicts]
         if (conflict or earlier) and not options.skip_conflicts:
@@ -171,7 +172,8 @@ def _grouped(pairs: Sequence[tuple[Ids, Ids]]) -> dict[str, tuple[str, ...]]:
     for patients, ids in pairs:
         for patient, name in zip(patients, ids, strict=False):
             if patient and name:
-                names[patient].setdefault(name if name == patient else slide_stem(name), name)
+                key = without_extension(name)
+                names[patient][key] = min(name, names[patient].get(key, name))
     return {patient: tuple(sorted(own.values())) for patient, own in names.items()}
 
 

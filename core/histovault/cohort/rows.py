@@ -106,10 +106,9 @@ def assign_patients(tables: Sequence[Rows]) -> list[str]:
 
 def _usual(table: pd.DataFrame, candidates: list[str], names: Sequence[str]) -> str | None:
     while column := columns.usual_column(candidates, names):
-        # A `case` of 0 and 1, or a `sample` of tumour and normal, is a label.
-        is_label = columns.bare(column) in ("case", "sample", "specimen", "slides") and (
-            table[column].nunique() <= min(5, len(table) // 4)
-        )
+        # A `case` of 0 and 1, or a `sample` or `path` of tumour and normal, is a label.
+        may_be_label = names is not columns.PATIENT_NAMES or columns.bare(column) in ("case", "donor")
+        is_label = may_be_label and table[column].nunique() <= min(5, len(table) // 4)
         if not is_label and table[column].notna().any():
             return column
         candidates.remove(column)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import logging
 import os
+import re
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +12,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from histovault.cohort.cells import NUMBER, TEXT, arrow_text, cleaned
+from histovault.cohort.cells import NUMBER, TEXT, arrow_text, cleaned, decimal_mark
 from histovault.cohort.columns import ID_NAMES, bare
 from histovault.cohort.layout import RawTable, check_size, read_delimited, read_workbook
 from histovault.errors import InputError
@@ -20,6 +22,7 @@ WORKBOOKS = (".xlsx", ".xlsm")
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".parquet", *WORKBOOKS)
 UNNAMED = "column "
 _SUMMARY = r"(?i)^(grand |sub)?(totals?|sum|mean|average|median)\s*:?$"
+logger = logging.getLogger(__name__)
 
 
 def read_table(source: TableSource) -> pd.DataFrame:
@@ -37,11 +40,12 @@ def read_table(source: TableSource) -> pd.DataFrame:
     header = [" ".join(cell.replace("\ufeff", "").split()) for cell in raw.header]
     if header and header[0].startswith("#") and bare(header[0]) in ID_NAMES:
         header[0] = header[0].lstrip("# ")
-    header = ["" if heading.startswith("Unnamed: ") else heading for heading in header]
-    data = pa.array(_data_rows(raw))
+    # What pandas writes over an index, and what `write_table` puts before a formula.
+    header = [re.sub(r"^Unnamed: \d+$|^'(?=[=+\-@])", "", heading) for heading in header]
+    data, mark = pa.array(_data_rows(raw, name)), decimal_mark(raw.columns, raw.delimiter)
     columns: dict[str, pa.Array] = {}
     for position, (heading, cells) in enumerate(zip(header, raw.columns, strict=True), 1):
-        cells = cleaned(heading, cells.filter(data) if data.false_count else cells, raw.delimiter)
+        cells = cleaned(heading, cells.filter(data) if data.false_count else cells, mark)
         if heading in columns and not cells.equals(columns[heading]):
             raise InputError(f"{name} has two different columns named '{heading}'. Rename or remove one.")
         if heading or cells.null_count < len(cells):
@@ -112,7 +116,7 @@ def _from_frame(frame: pd.DataFrame) -> RawTable:
     return RawTable([name for name, _ in columns], cells, np.arange(1, len(frame) + 1))
 
 
-def _data_rows(raw: RawTable) -> np.ndarray:
+def _data_rows(raw: RawTable, source: str) -> np.ndarray:
     """Which rows are data: not empty, a comment, a repeated header, a total, or a note under the table."""
     if not raw.columns or not len(raw.row_numbers):
         return np.zeros(len(raw.row_numbers), bool)
@@ -127,7 +131,7 @@ def _data_rows(raw: RawTable) -> np.ndarray:
         if filled.min() > 1:
             break
     lone = (filled == 1) & (len(raw.columns) > 1)
-    data = (filled > 0) & ~matches(r"^#\s|^##") & ~(lone & matches("^#"))
+    data = (filled > 0) & ~matches(r"^#\s|^##|^```") & ~(lone & matches("^#"))
     repeated = np.ones(len(first), bool)
     for heading, cells in zip(raw.header[:3], raw.columns, strict=False):
         same = pc.equal(pc.utf8_trim(cells.fill_null(""), " \ufeff"), heading.strip())
@@ -136,8 +140,11 @@ def _data_rows(raw: RawTable) -> np.ndarray:
     # GDC's biotab files have a second header, and then a row of element ids.
     for last_heading in np.flatnonzero(matches("^CDE_ID:")[:3]):
         data[: last_heading + 1] = False
-    trailer = (lone & matches(r"\S\s+\S+\s+\S|:")) | matches(_SUMMARY)
-    body = np.flatnonzero(data & ~trailer)
-    if len(body):
+    sentence = matches(r"\S\s+\S+\s+\S|: ") & ~matches(r"\.[a-zA-Z]\w{1,6}$")
+    body = np.flatnonzero(data & ~(lone & sentence) & ~matches(_SUMMARY))
+    if len(body) and data[body[-1] + 1 :].any():
+        logger.warning(
+            "What follows row %d of %s is taken for notes or totals.", raw.row_numbers[body[-1]], source
+        )
         data[body[-1] + 1 :] = False
     return data

@@ -53,7 +53,7 @@ class Import:
         feature_set = existing or (usual and self._created(usual, vouched))
         if feature_set is None:
             return outcome_table([self._without_a_set(source) for source in pending])
-        # The user's word covers the names that another tool gives, but the files must agree among themselves.
+        # The user's word covers another tool's names, but the files must still agree.
         expected = usual if vouched and usual else replace(feature_set.recipe, unknowns_id=None)
 
         def one(source: Source) -> Outcome:
@@ -74,7 +74,7 @@ class Import:
         if not vouched and recipe.unknowns_id is None:
             raise InputError(
                 f"The feature set '{self.name}' has a known recipe, and that of imported files is not known. "
-                f"Import under another name or, if you know it is the same, add --same-recipe-as '{self.name}'."
+                f"Use another name or, if you know it is the same, add --same-recipe-as '{self.name}'."
             )
         return self.store.create(self.name, vouched or replace(recipe, **self._new_facts(recipe)))
 
@@ -107,7 +107,7 @@ class Import:
             return f"{source.path}: {error}"
 
     def _usual_recipe(self, sources: Sequence[Source]) -> Recipe | None:
-        """The commonest recipe among a few of the files, so that one odd file does not fail all the others."""
+        """The commonest recipe among a few of the files, so that one odd file does not fail the others."""
         spread = sources[:: max(1, len(sources) // VOTERS)][:VOTERS]
         recipes = []
         for number, source in enumerate([*spread, *sources]):
@@ -187,6 +187,6 @@ def _refuse_replacing_another(
     if not same or (stored.x is not None and slide.bag.x is None):
         lacks = "no coordinates" if same else "other features"
         raise StoreError(
-            f"The set has this slide from {older.source_path}, and {source.path} has {lacks}. Rename the file, or "
-            f"first run: histovault features remove '{feature_set.name}' --slide '{source.slide}'"
+            f"The set has this slide from {older.source_path}, and {source.path} has {lacks}. "
+            "Rename the file, or first drop the slide with `histovault features remove --slide`."
         )

@@ -66,7 +66,7 @@ def _files(path: Path) -> list[Path]:
 
 
 def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
-    """The feature files under a folder, without the coordinates that CLAM, TRIDENT and slide2vec keep apart."""
+    """The feature files under a folder, without the files that hold only coordinates."""
     seen.add(folder.resolve())
     for entry in os.scandir(folder):
         path = Path(entry.path)

@@ -61,7 +61,7 @@ def _slide(vector: np.ndarray, preprocessing: dict[str, str] | None) -> ForeignS
 
 
 def _numbered_family(names: list[str]) -> list[str]:
-    """Columns such as `f0`, `f1`, … in order, if most are named so. A label beside them is then no feature."""
+    """Columns such as `f0`, `f1`, … in order, if most are named so. A label beside them stays out."""
     families = defaultdict(list)
     for name in names:
         if match := re.fullmatch(r"(.*?)(\d{1,9})", name):

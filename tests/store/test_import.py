@@ -1,0 +1,320 @@
+import json
+import os
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+import histovault as hv
+from histovault_stores.foreign import parts
+from support.stores import bag
+
+VECTORS = bag(6).features.astype(np.float32)
+COORDS = np.array([[0, 0], [224, 0], [448, 0], [0, 224], [224, 448], [672, 672]])
+
+
+@pytest.fixture
+def project(tmp_path):
+    return hv.Project(tmp_path / "vault")
+
+
+@pytest.fixture
+def folder(tmp_path):
+    (tmp_path / "in").mkdir()
+    return tmp_path / "in"
+
+
+def h5(path, arrays, **attributes):
+    """Attributes are given for `root` or for an array."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with h5py.File(path, "w") as file:
+        file.update(arrays)
+        for name, values in attributes.items():
+            (file if name == "root" else file[name]).attrs.update(values)
+
+
+def trident(path, encoder="uni", features=VECTORS, magnification=20):
+    tiling = {"patch_size": 256, "patch_size_level0": 512, "target_magnification": magnification}
+    h5(
+        path,
+        {"features": features, "coords": COORDS[: len(features)]},
+        features={"encoder": encoder},
+        coords=tiling,
+    )
+
+
+def statuses(table):
+    return dict(zip(table["slide"], table["status"], strict=True))
+
+
+def coordinates(stored):
+    return np.column_stack([stored.x, stored.y])
+
+
+def test_the_real_trident_file(project, data):
+    path = data / "features" / "trident_resnet50_CMU-1-Small-Region.h5"
+    project.import_features(path, "f")
+    features = project.features("f")
+    stored, record = features.read(path.stem), features.record(path.stem)
+    with h5py.File(path) as file:
+        assert np.array_equal(stored.features, file["features"][:].astype(np.float16))
+        assert np.array_equal(coordinates(stored), file["coords"])
+    assert (features.recipe.encoder, features.recipe.tile_px, features.recipe.tile_um) == (
+        "resnet50",
+        256,
+        None,
+    )
+    assert (record.mpp, record.tile_level0_px, record.width_px, record.coordinate_unit) == (
+        None,
+        256,
+        2220,
+        "px",
+    )
+
+
+def test_the_real_old_stamp_file(project, data):
+    project.import_features(data / "features" / "stamp_legacy.h5", "f")
+    features = project.features("f")
+    with h5py.File(data / "features" / "stamp_legacy.h5") as file:
+        assert np.array_equal(features.read("stamp_legacy").features, file["feats"])
+        assert np.allclose(coordinates(features.read("stamp_legacy")), file["coords"][:] / 224 * 256)
+    assert features.record("stamp_legacy").coordinate_unit == "um" and features.recipe.tile_um == 256
+
+
+def test_the_real_tensor_is_imported_and_the_checkpoint_is_not(cli, project, data):
+    paths = sorted((data / "features").glob("*.pt"))
+    outcome = cli("import", *paths, "--features", "f", "--json")
+    assert outcome.status == 1
+    assert [(row["slide"], row["status"], row["tiles"]) for row in outcome.json["slides"]] == [
+        (paths[0].stem, "written", 36),
+        ("chief_survival_rcc", "failed", 0),
+    ]
+    expected = torch.load(paths[0], weights_only=True).numpy()
+    np.testing.assert_allclose(
+        project.features("f").read(paths[0].stem).features, expected, rtol=1e-3, atol=1e-6
+    )
+
+
+def test_the_real_archive_of_bags(project, data):
+    table = project.import_features(data / "tcga" / "bags_crc.npz", "f")
+    archive = np.load(data / "tcga" / "bags_crc.npz")
+    assert table["status"].tolist() == ["written"] * 588
+    assert np.array_equal(project.features("f").to_xarray(archive["slide_id"]).features, archive["features"])
+
+
+def test_clam_folders(project, folder):
+    h5(folder / "h5_files" / "a.1.h5", {"features": VECTORS, "coords": COORDS})
+    h5(
+        folder / "patches" / "a.1.h5",
+        {"coords": COORDS},
+        coords={"patch_size": 256, "patch_level": 1, "downsample": [4.0, 4.0]},
+    )
+    (folder / "pt_files").mkdir()
+    torch.save(torch.from_numpy(VECTORS), folder / "pt_files" / "a.1.pt")
+    (folder / "process_list.csv").write_text("slide_id\na.1\n")
+    assert statuses(project.import_features(folder, "f")) == {"a.1": "written"}
+    assert np.array_equal(coordinates(project.features("f").read("a.1")), COORDS)
+    assert project.features("f").record("a.1").tile_level0_px == 1024
+
+
+def test_stamp_files(project, folder):
+    facts = {"unit": "um", "tile_size_um": 256.0, "tile_size_px": 224, "extractor": "x", "feat_type": "tile"}
+    h5(folder / "new.h5", {"feats": VECTORS, "coords": COORDS / 3}, root=facts)
+    h5(
+        folder / "old.h5",
+        {"feats": VECTORS, "coords": COORDS, "augmented": np.arange(6) > 3},
+        root={"extractor": "x"},
+    )
+    h5(folder / "unitless.h5", {"feats": VECTORS, "coords": COORDS * 1.1}, root={"extractor": "x"})
+    table = project.import_features(folder, "f")
+    assert table["tiles"].tolist() == [6, 4, 0] and "no unit" in table["reason"][2]
+    assert np.array_equal(coordinates(project.features("f").read("new")), COORDS / 3)
+    assert project.features("f").read("old").x.tolist() == [0, 256, 512, 0]
+
+
+def test_slide2vec_folders(project, folder):
+    for name in ("tile_embeddings", "tiles"):
+        (folder / name).mkdir()
+    torch.save(torch.from_numpy(VECTORS), folder / "tile_embeddings" / "a.pt")
+    np.savez(folder / "tile_embeddings" / "b.npz", features=VECTORS, tile_index=np.arange(6))
+    notes = {"encoder_name": "uni", "requested_tile_size_px": 224, "requested_spacing_um": 0.5}
+    tiling = {"tiling": {"tile_size_lv0": 448, "effective_spacing_um": 0.504, "effective_tile_size_px": 224}}
+    for slide in "ab":
+        (folder / "tile_embeddings" / f"{slide}.meta.json").write_text(json.dumps(notes))
+        (folder / "tiles" / f"{slide}.coordinates.meta.json").write_text(json.dumps(tiling))
+        np.savez(
+            folder / "tiles" / f"{slide}.coordinates.npz",
+            x=COORDS[:, 0],
+            y=COORDS[:, 1],
+            tissue_fractions=np.ones(6),
+        )
+    assert statuses(project.import_features(folder, "f")) == {"a": "written", "b": "written"}
+    features = project.features("f")
+    assert (features.recipe.encoder, features.recipe.tile_um) == ("uni", 112)
+    assert features.record("b").mpp == pytest.approx(0.252) and features.record("b").tile_level0_px == 448
+    assert (
+        np.array_equal(coordinates(features.read("a")), COORDS) and features.read("a").tissue_fraction.all()
+    )
+
+
+def test_bare_arrays_in_their_usual_shapes(project, folder):
+    tensor = torch.from_numpy(VECTORS)
+    torch.save(tensor[None].clone().requires_grad_(), folder / "batched.pt")
+    torch.save({"features": tensor, "coords": torch.from_numpy(COORDS), "name": "x"}, folder / "named.PT")
+    torch.save(tensor.bfloat16(), folder / "brain.pt")
+    np.save(folder / "S.svs.npy", np.asfortranarray(VECTORS.astype(">f8")))
+    np.savez(folder / "lone.npz", VECTORS)
+    np.savez(folder / "extras.npz", features=VECTORS, coords=COORDS, notes=np.array({}, object))
+    (folder / "._batched.pt").write_text("a Mac's resource fork")
+    table = project.import_features(folder, "f")
+    assert statuses(table) == dict.fromkeys(["S", "batched", "brain", "extras", "lone", "named"], "written")
+    for slide in table["slide"]:
+        expected = tensor.bfloat16().float() if slide == "brain" else VECTORS
+        assert np.array_equal(project.features("f").read(slide).features, expected)
+        assert project.features("f").record(slide).has_coordinates == (slide in ("named", "extras"))
+
+
+def test_one_vector_for_each_slide(project, folder):
+    table = pd.DataFrame(VECTORS[:3], columns=[f"f{at}" for at in range(8)]).assign(ER=[0, 1, 1], site="A")
+    table.insert(0, "Slide ID", ["007.svs", "7.svs", "holed.svs"])
+    table.loc[2, "f3"] = np.nan
+    table[sorted(table.columns, reverse=True)].to_csv(folder / "v.csv", sep=";", decimal=",", index=False)
+    np.savez(folder / "v.npz", slide_id=["x", "y"], features=VECTORS[3:5])
+    np.save(folder / "z.npy", VECTORS[5])
+    outcome = project.import_features([folder / "v.csv", folder], "f")
+    assert statuses(outcome) == {**dict.fromkeys(["007", "7", "x", "y", "z"], "written"), "holed": "failed"}
+    assert project.features("f").recipe.level == "slide"
+    np.testing.assert_allclose(project.features("f").pooled(), VECTORS[[0, 1, 3, 4, 5]], rtol=1e-6)
+
+
+class Trap:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return os.mkdir, (str(self.path),)
+
+
+def test_bad_files_fail_alone_each_with_its_cause(project, folder, tmp_path):
+    for number in range(12):
+        trident(folder / f"good{number}.h5")
+    trident(folder / "a_narrow.h5", features=VECTORS[:, :4])
+    trident(folder / "encoder.h5", encoder="virchow")
+    trident(folder / "magnified.h5", magnification=10)
+    trident(folder / "nan.h5", features=VECTORS * np.nan)
+    trident(folder / "no_tiles.h5", features=np.empty(0))
+    h5(folder / "uneven.h5", {"features": VECTORS, "coords": COORDS[:2]})
+    with h5py.File(folder / "unwritten.h5", "w") as file:
+        file.create_dataset("features", (6, 8), "f4", chunks=(1, 8))[:3] = 1
+    torch.save(Trap(tmp_path / "sprung"), folder / "pickle.pt")
+    np.save(folder / "objects.npy", np.array(Trap(tmp_path / "sprung")))
+    np.savez(folder / "zipped_objects.npz", features=np.array(Trap(tmp_path / "sprung")))
+    np.save(folder / "image.npy", np.zeros((2, 3, 4)))
+    (folder / "link.h5").symlink_to(folder / "nowhere")
+    causes = {
+        "a_narrow": "width: 4, not 8",
+        "encoder": "encoder: virchow, not uni",
+        "magnified": "magnification: 10, not 20",
+        "nan": "NaN or infinite",
+        "uneven": "6 vectors, and coordinates",
+        "unwritten": "never written",
+        "pickle": "could run code",
+        "objects": "pickle",
+        "zipped_objects": "could run code",
+        "image": "shape (2, 3, 4)",
+        "link": "cannot be read",
+    }
+    table = project.import_features(folder, "f").set_index("slide")
+    assert table["status"].value_counts().to_dict() == {"written": 12, "failed": len(causes), "empty": 1}
+    for slide, cause in causes.items():
+        assert cause in table["reason"][slide]
+    assert not (tmp_path / "sprung").exists() and len(project.features("f")) == 13
+
+
+@pytest.mark.parametrize("suffix", [".h5", ".pt", ".npy", ".npz"])
+def test_files_cut_short_fail_and_make_no_set(project, folder, tmp_path, suffix):
+    whole = tmp_path / f"whole{suffix}"
+    save = {".h5": lambda path, _: trident(path), ".pt": lambda path, x: torch.save(torch.tensor(x), path)}
+    {**save, ".npy": np.save, ".npz": np.savez}[suffix](whole, VECTORS)
+    content = whole.read_bytes()
+    for length in (0, 1, 5, 40, 130, len(content) // 2, len(content) - 30):
+        (folder / f"{length}{suffix}").write_bytes(content[:length])
+    table = project.import_features(folder, "f")
+    assert set(table["status"]) == {"failed"} and table["reason"].str.contains(str(folder), regex=False).all()
+    assert project.store.names() == []
+
+
+def test_an_array_past_the_limit_is_refused_unread(project, folder):
+    with h5py.File(folder / "huge.h5", "w") as file:
+        file.create_dataset("features", (10**8, 1024), "f4", chunks=(1, 1024))
+    assert f"the limit is {parts.MAX_ARRAY_GB} GB" in project.import_features(folder, "f")["reason"][0]
+
+
+def test_values_that_float16_would_damage_stay_float32(project, folder):
+    for name, scale in (("huge", 1e6), ("tiny", 1e-9)):
+        np.save(folder / f"{name}.npy", VECTORS * np.float32(scale))
+    project.import_features(folder, "f")
+    for name in ("huge", "tiny"):
+        assert np.array_equal(project.features("f").read(name).features, np.load(folder / f"{name}.npy"))
+
+
+def test_a_rerun_does_only_what_changed_or_is_damaged(project, folder):
+    for slide in "abc":
+        np.save(folder / f"{slide}.npy", VECTORS)
+    project.import_features(folder, "f")
+    np.save(folder / "b.npy", VECTORS[:2])
+    Path(project.features("f").url("c"), "features/c/0/0").unlink()
+    project.verify_features("f")
+    table = project.import_features(folder, "f")
+    assert statuses(table) == {"a": "cached", "b": "written", "c": "written"}
+    assert table["tiles"].tolist() == [6, 2, 6] and set(project.verify_features("f")["status"]) == {"stored"}
+
+
+def test_one_id_for_two_slides_is_refused(project, folder):
+    for lab, rows in (("one", 6), ("two", 3), ("copy", 6)):
+        (folder / lab).mkdir()
+        np.save(folder / lab / "1.npy", VECTORS[:rows])
+    with pytest.raises(hv.InputError, match=r"one/1\.npy and .*two/1\.npy"):
+        project.import_features(folder, "f")
+    assert project.store.names() == []
+    outcomes = [project.import_features(folder / lab, "f")["status"][0] for lab in ("one", "two", "copy")]
+    assert outcomes == ["written", "failed", "written"] and len(project.features("f").read("1")) == 6
+
+
+def test_options_fill_gaps_and_never_overrule(cli, project, folder):
+    trident(folder / "a.h5")
+    assert cli("import", folder, "--features", "f", "--mpp", 0.5, "--slide-mpp", 0.25).status == 0
+    record = project.features("f").record("a")
+    assert (project.features("f").recipe.tile_um, record.mpp, record.mpp_source) == (128, 0.25, "option")
+    wrong = cli("import", folder, "--features", "g", "--encoder", "other")
+    assert wrong.status == 1 and "encoder: uni, not other" in wrong.out
+    assert cli("import", folder, "--features", "f", "--mpp", 1).status == 2
+    assert cli("import", folder, "--features", "g", "--slide-mpp", 0).status == 2
+
+
+def test_unknowns_equal_nothing_but_by_the_users_word(project, folder, local):
+    np.save(folder / "a.npy", VECTORS)
+    for name in ("first", "second"):
+        project.import_features(folder, name)
+    project.import_features(folder, "vouched", same_recipe_as="first")
+    first, second, vouched = (project.features(name).recipe for name in ("first", "second", "vouched"))
+    assert first.differences(second) and not first.differences(vouched) and "user's word" in vouched.source
+    with pytest.raises(hv.InputError, match="--same-recipe-as 'set'"):
+        project.import_features(folder, "set")
+    trident(folder / "t" / "b.h5", encoder="another tool's name for it")
+    assert statuses(project.import_features(folder / "t", "set", same_recipe_as="set")) == {"b": "written"}
+    np.save(folder / "wide.npy", np.ones((2, 9)))
+    with pytest.raises(hv.InputError, match="width: 9, not 8"):
+        project.import_features(folder / "wide.npy", "new", same_recipe_as="set")
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"), [("in", "no feature files"), ("x.h5", "not exist"), ("s.svs", "embed")]
+)
+def test_wrong_inputs_exit_2(cli, folder, name, cause):
+    (folder.parent / "s.svs").touch()
+    outcome = cli("import", name, "--features", "f")
+    assert outcome.status == 2 and cause in outcome.err
