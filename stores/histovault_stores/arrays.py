@@ -83,7 +83,7 @@ class StoredArray:
         key = f"{self.name}/zarr.json"
         content = self.backend.read(f"{self.group}/{key}")
         if content is None:
-            raise DamagedError(f"{key} is missing")
+            raise DamagedError(f"{key} is missing or unreadable")
         if google_crc32c.value(content) != self.metadata_crc32c:
             raise DamagedError(f"{key} fails its checksum")
 
@@ -101,7 +101,7 @@ class StoredArray:
         key, content = _chunk_key(self.name, number, rows.ndim), _bytes_of(rows)
         tail = self.backend.read_into(f"{self.group}/{key}", content.data)
         if tail is None:
-            raise DamagedError(f"{key} is missing or cut short")
+            raise DamagedError(f"{key} is missing, cut short or unreadable")
         if len(content) + len(tail) != self.chunk_rows * rows[0].nbytes + CHECKSUM_BYTES:
             raise DamagedError(f"{key} has the wrong length")
         checksum = google_crc32c.extend(google_crc32c.value(content), tail[:-CHECKSUM_BYTES])

@@ -1,6 +1,6 @@
 """What a feature set needs from the place that holds it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Protocol
 
 Files = dict[str, list[bytes | memoryview]]
@@ -21,7 +21,7 @@ class Backend(Protocol):
         """A folder inside this one."""
 
     def read(self, path: str) -> bytes | None:
-        """A file's content, or `None` if there is no such file."""
+        """A file's content, or `None` if it is missing or the disk has lost it."""
 
     def read_many(self, paths: Sequence[str]) -> list[bytes | None]:
         """`read` for many small files."""
@@ -46,6 +46,9 @@ class Backend(Protocol):
 
         `record` gives the slide's record, once it is told in which subgroup the files lie, if in any.
         """
+
+    def generation(self, path: str) -> Hashable:
+        """With its record, this tells whether a slide's folder was replaced. `None` while it may be."""
 
     def unpublished(self) -> set[str]:
         """The folders in `slides` that a writer has begun and that hold no slide yet."""

@@ -102,6 +102,9 @@ class Bucket:
         for older in present - {RECORD, subgroup, self._current(folder)}:
             self.delete(f"{SLIDES}/{folder}/{older}")
 
+    def generation(self, path: str) -> int:
+        return 0  # the record tells, since it names its own subgroup
+
     def unpublished(self) -> set[str]:
         begun = {folder for folder, _ in self._notices()}
         return {folder for folder in begun if self.read(f"{SLIDES}/{folder}/{RECORD}") is None}

@@ -15,7 +15,7 @@ import psutil
 
 from histovault_stores.backend import ABANDONED_AFTER_S, RECORD, SLIDES, STAGING, Files
 
-_ABSENT = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
+_LOST = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.EIO, errno.EBADMSG, errno.ESTALE)
 _TAKEN = (errno.ENOTEMPTY, errno.EEXIST)
 
 
@@ -29,26 +29,22 @@ class Disk:
         return Disk(f"{self.url}/{name}")
 
     def read(self, path: str) -> bytes | None:
-        try:
-            with Path(f"{self.url}/{path}").open("rb", buffering=0) as file:
-                return file.readall()
-        except _ABSENT:
-            return None
+        with _unless_lost(), Path(f"{self.url}/{path}").open("rb", buffering=0) as file:
+            return file.readall()
+        return None
 
     def read_many(self, paths: Sequence[str]) -> list[bytes | None]:
         return [self.read(path) for path in paths]
 
     def read_into(self, path: str, buffer: memoryview) -> bytes | None:
-        try:
-            with Path(f"{self.url}/{path}").open("rb") as file:
-                return file.read() if file.readinto(buffer) == len(buffer) else None
-        except _ABSENT:
-            return None
+        with _unless_lost(), Path(f"{self.url}/{path}").open("rb") as file:
+            return file.read() if file.readinto(buffer) == len(buffer) else None
+        return None
 
     def entries(self, path: str) -> list[str]:
         try:
             return os.listdir(f"{self.url}/{path}")  # noqa: PTH208  # a Path for each name is ten times slower
-        except _ABSENT:
+        except (FileNotFoundError, NotADirectoryError):
             return []
 
     def put(self, path: str, content: bytes) -> None:
@@ -88,6 +84,12 @@ class Disk:
         for result in older:
             shutil.rmtree(result, ignore_errors=True)
 
+    def generation(self, path: str) -> tuple[int, ...] | None:
+        with _unless_lost():
+            status = Path(f"{self.url}/{path}").stat()
+            return status.st_ino, status.st_ctime_ns
+        return None if self.entries(STAGING) else ()
+
     def unpublished(self) -> set[str]:
         return set()
 
@@ -96,6 +98,16 @@ class Disk:
             for leftover in folder.glob(".*@*@*@*"):
                 if _abandoned(leftover.name):
                     _discard(leftover)
+
+
+@contextmanager
+def _unless_lost() -> Iterator[None]:
+    """A bad sector costs one slide, as a missing file does. A lack of permission is an error of its own."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in _LOST:
+            raise
 
 
 def _scratch_name() -> str:
@@ -143,16 +155,17 @@ def _rename_if_free(source: Path, target: Path) -> bool:
 
 def _write_flushed(root: Path, files: Files) -> None:
     folders = sorted({path[:end] for path in files for end, letter in enumerate(path) if letter == "/"})
+    # Plain strings, because making a Path for each of these costs as much as the system call.
     for folder in folders:
-        (root / folder).mkdir()
+        os.mkdir(f"{root}/{folder}")  # noqa: PTH102
     for path, pieces in files.items():
-        with (root / path).open("wb") as file:
+        with open(f"{root}/{path}", "wb") as file:  # noqa: PTH123
             file.writelines(pieces)
     for path in (*files, *folders, ""):
-        _flush(root / path)
+        _flush(f"{root}/{path}")
 
 
-def _flush(path: Path) -> None:
+def _flush(path: Path | str) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

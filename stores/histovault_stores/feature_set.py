@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import html
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 SUFFIX = ".zarr"
 SUSPECTS = "suspects"
-REPLACEMENT_WAITS_S = (0.01, 0.05, 0.25)
+REPLACEMENT_WAITS_S = tuple(0.001 * 1.5**attempt for attempt in range(16))
 VERIFY_THREADS = 4
 Result = TypeVar("Result")
 
@@ -220,19 +220,21 @@ class FeatureSet:
     def _with_group(self, slide: str, use: Callable[[Group], Result], key: str = "") -> Result:
         """Use a slide's group. What looks like damage may be a writer that is replacing it."""
         key = key or key_of(str(slide))
-        path = f"{_folder(key)}/{RECORD}"
-        content = self.backend.read(path)
+
+        def look() -> tuple[Hashable, bytes | None]:
+            return self.backend.generation(_folder(key)), self.backend.read(f"{_folder(key)}/{RECORD}")
+
         for wait_s in REPLACEMENT_WAITS_S:
+            generation, content = look()
             try:
                 return use(self._parse(key, content))
             except DamagedError as error:
                 cause = error
             except StoreError as error:
                 raise StoreError(f"Slide '{slide}' of the feature set '{self.name}': {error}") from error
-            time.sleep(wait_s)
-            before, content = content, self.backend.read(path)
-            if before == content and wait_s > REPLACEMENT_WAITS_S[0]:
+            if generation is not None and look() == (generation, content):
                 break
+            time.sleep(wait_s)
         if content is None and not self._holds(key) and key not in self._keys():
             raise self._missing(slide)
         raise self.damaged(slide, cause)

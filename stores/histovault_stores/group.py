@@ -93,7 +93,7 @@ class Group:
     def parse(cls, backend: Backend, folder: str, content: bytes | None) -> Group:
         """The group in a folder, from the content of its own file."""
         if content is None:
-            raise DamagedError(f"its record {RECORD} is missing")
+            raise DamagedError(f"its record {RECORD} is missing or unreadable")
         return cls(backend, folder, content, unseal(content, f"its record {RECORD}"))
 
     @property

@@ -1,5 +1,7 @@
 """Which values may be stored, and in how many bits."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from histovault_stores.errors import StoreError
@@ -11,8 +13,8 @@ MAX_ERROR_SHARE = 0.02
 
 def all_finite(values: np.ndarray) -> bool:
     """`np.isfinite(values).all()` from the floats' bit patterns, which is many times faster for float16."""
-    if not values.size:
-        return True
+    if not values.size or values.dtype not in (np.float16, np.float32):
+        return bool(np.isfinite(values).all())
     signed, unsigned = (f"{kind}{values.itemsize}" for kind in "iu")
     infinities = np.array([np.inf, -np.inf], values.dtype)
     return bool(
@@ -21,11 +23,17 @@ def all_finite(values: np.ndarray) -> bool:
     )
 
 
-def storable(features: np.ndarray, narrow: bool = True) -> np.ndarray:
+def _halved(features: np.ndarray) -> np.ndarray:
+    return np.ascontiguousarray(features, np.float16)
+
+
+def storable(
+    features: np.ndarray, narrow: bool = True, halve: Callable[[np.ndarray], np.ndarray] = _halved
+) -> np.ndarray:
     """The features as float16, or as float32 where float16 would damage them or `narrow` is off."""
     with np.errstate(over="ignore", invalid="ignore"):
         if features.dtype == np.float16 or (narrow and not _blurred_by_float16(features)):
-            half = np.ascontiguousarray(features, np.float16)
+            half = halve(features)
             if all_finite(half):
                 return half
         wide = np.ascontiguousarray(features, np.float32)

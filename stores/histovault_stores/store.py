@@ -35,7 +35,7 @@ class FeatureStore:
         content, what = folder.read(DESCRIPTION), f"The file {DESCRIPTION} of the feature set '{name}'"
         try:
             if content is None:
-                raise DamagedError(f"{what} is missing")
+                raise DamagedError(f"{what} is missing or unreadable")
             return FeatureSet(name, Recipe.from_dict(unseal(content, what)["recipe"]), folder)
         except DamagedError as error:
             raise DamagedError(

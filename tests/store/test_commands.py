@@ -40,7 +40,7 @@ def test_verify_names_the_damaged_slide_and_exits_1(cli, local):
     Path(local.url("b"), "y/c/0").write_bytes(b"")
     outcome = cli("features", "verify", "set", "--json")
     assert (outcome.status, outcome.json["damaged"]) == (1, ["b"])
-    assert "y/c/0 is missing or cut short" in cli("features", "verify", "set").out
+    assert "y/c/0 is missing, cut short" in cli("features", "verify", "set").out
     assert cli("features", "list", "--json").json["features"][0]["damaged"] == 1
     Path(local.backend.url, "featureset.json").unlink()
     assert cli("features", "verify", "set").status == 1

@@ -1,3 +1,4 @@
+import errno
 import shutil
 from pathlib import Path
 
@@ -5,16 +6,15 @@ import numpy as np
 import pytest
 
 from histovault import DamagedError
-from histovault_stores import arrays, feature_set, group
+from histovault_stores import arrays, group
 from histovault_stores.bag import Bag
 from histovault_stores.store import FeatureStore
 from support.stores import RECIPE, bag, same_bag
 
 
 @pytest.fixture(autouse=True)
-def _small_chunks_and_no_waiting(monkeypatch):
+def _small_chunks(monkeypatch):
     monkeypatch.setattr(arrays, "CHUNK_BYTES", 48)
-    monkeypatch.setattr(feature_set, "REPLACEMENT_WAITS_S", (0, 1e-9))
 
 
 def flipped(content, bit):
@@ -78,6 +78,20 @@ def test_non_finite_values_with_a_right_checksum_are_refused(local, monkeypatch)
     local.write("s", Bag(np.full((2, 8), np.inf, np.float16)))
     with pytest.raises(DamagedError, match="NaN or infinite"):
         local.read("s")
+
+
+def test_a_bad_sector_costs_one_slide(local, monkeypatch):
+    local.write("bad", bag())
+    local.write("good", bag())
+    real_open = Path.open
+
+    def failing_open(path, *arguments, **options):
+        if "bad.zarr" in path.parts:
+            raise OSError(errno.EIO, "Input/output error")
+        return real_open(path, *arguments, **options)
+
+    monkeypatch.setattr(Path, "open", failing_open)
+    assert [record.status for record in local.records().values()] == ["damaged", "stored"]
 
 
 def test_a_rerun_learns_of_damage_and_repairs_it(local):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -21,7 +22,7 @@ from histovault.cohort.rows import Ids, Rows, assign_patients, rows_of_cohort, r
 from histovault.cohort.tables import UNNAMED, TableSource, read_table, text_frame
 from histovault.errors import InputError, listing
 
-CohortSource = TableSource | Cohort
+CohortSource: TypeAlias = TableSource | Cohort
 NAMED_CONFLICTS = 5
 logger = logging.getLogger(__name__)
 
@@ -48,7 +49,7 @@ def load_cohort(
         sorted({name for rows in parts for name in rows.patients if name}), TEXT, name="patient"
     )
 
-    columns, conflicts, disputed = {}, {}, []
+    columns, conflicts, disputed = {}, {}, list[str]()
     for name, pieces in _pieces(parts, patients).items():
         cells = unified(pa.concat_arrays([cells for cells, _ in pieces]), options.missing)
         owners = np.concatenate([owners for _, owners in pieces])
@@ -120,7 +121,7 @@ def _unmatched(parts: Sequence[Rows]) -> list[str]:
 
 def _pieces(parts: Sequence[Rows], patients: pd.Index) -> dict[str, list[tuple[pa.Array, np.ndarray]]]:
     """Each column's cells in every table, with the position of the patient that each belongs to."""
-    pieces = defaultdict(list)
+    pieces: dict[str, list[tuple[pa.Array, np.ndarray]]] = defaultdict(list)
     for rows in parts:
         owners = patients.get_indexer(pd.Index(rows.patients, TEXT))
         earlier = {spelling(name): name for name in pieces}

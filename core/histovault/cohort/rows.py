@@ -52,9 +52,7 @@ def rows_of_table(table: pd.DataFrame, options: TableOptions) -> Rows:
     sample = chosen(None, columns.SAMPLE_NAMES)
     if not (patient or slide or sample):
         sample = _unnamed_ids(table)
-    patients, slides, samples = (
-        arrow_text(table[name]).to_pylist() if name else [] for name in (patient, slide, sample)
-    )
+    patients, slides, samples = (_ids(table, name) for name in (patient, slide, sample))
     cells = table.drop(columns=[name for name in {patient, slide, sample} if name])
     owners = [name and patient_id(name) for name in patients]
     return Rows(table.attrs["source"], cells, owners, slides, samples or patients)
@@ -70,6 +68,8 @@ def rows_of_cohort(cohort: Cohort) -> Rows:
 
 def assign_patients(tables: Sequence[Rows]) -> list[str]:
     """Give a patient to each row that names only a slide or a sample. Returns notes."""
+    if all(rows.patients and all(rows.patients) for rows in tables):
+        return []
     owners: dict[str, str] = {}
     for rows in tables:
         for names in (rows.samples, rows.slides):
@@ -82,7 +82,7 @@ def assign_patients(tables: Sequence[Rows]) -> list[str]:
         stated, alone = bool(rows.patients), 0
         rows.patients = rows.patients or [None] * len(rows.cells)
         for at in [at for at, patient in enumerate(rows.patients) if not patient]:
-            names = [name for ids in (rows.slides, rows.samples) if ids and (name := ids[at])]
+            names = list(filter(None, (ids[at] for ids in (rows.slides, rows.samples) if ids)))
             found = [owners[slide] for name in names for slide in index.find(name)]
             found += [name for name in names if name in known]
             found += [patient_id(code) for name in names if (code := barcode(slide_stem(name)))]
@@ -102,6 +102,10 @@ def assign_patients(tables: Sequence[Rows]) -> list[str]:
         if nameless := [row for row, name in zip(rows.cells.index, rows.patients, strict=True) if not name]:
             notes.append(f"Rows of {rows.source} that name nobody are left out: {listing(nameless)}.")
     return notes
+
+
+def _ids(table: pd.DataFrame, column: str | None) -> Ids:
+    return arrow_text(table[column]).to_pylist() if column else []
 
 
 def _usual(table: pd.DataFrame, candidates: list[str], names: Sequence[str]) -> str | None:

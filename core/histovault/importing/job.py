@@ -19,6 +19,7 @@ from histovault.importing.stated import StatedFacts, contradictions, with_tile_s
 from histovault_stores.bag import Bag, SlideRecord
 from histovault_stores.feature_set import FeatureSet
 from histovault_stores.foreign.parts import ForeignSlide
+from histovault_stores.precision import all_finite
 from histovault_stores.recipe import Recipe
 from histovault_stores.store import FeatureStore
 
@@ -50,7 +51,7 @@ class Import:
             else:
                 pending.append(source)
         usual = self._usual_recipe(pending) if vouched or not existing else None
-        feature_set = existing or (usual and self._created(usual, vouched))
+        feature_set = existing or (self._created(usual, vouched) if usual else None)
         if feature_set is None:
             return outcome_table([self._without_a_set(source) for source in pending])
         # The user's word covers another tool's names, but the files must still agree.
@@ -109,14 +110,14 @@ class Import:
     def _usual_recipe(self, sources: Sequence[Source]) -> Recipe | None:
         """The commonest recipe among a few of the files, so that one odd file does not fail the others."""
         spread = sources[:: max(1, len(sources) // VOTERS)][:VOTERS]
-        recipes = []
+        recipes: list[Recipe] = []
         for number, source in enumerate([*spread, *sources]):
             if recipes and number >= len(spread):
                 break
             slide = self._load(source)
             if number < len(spread):
                 self._loaded[source.slide] = slide
-            if isinstance(slide, ForeignSlide) and len(slide.bag) and np.isfinite(slide.bag.features).all():
+            if isinstance(slide, ForeignSlide) and len(slide.bag) and all_finite(slide.bag.features):
                 recipes.append(
                     replace(slide.recipe, source=f"imported from {slide.record.imported_from} files")
                 )

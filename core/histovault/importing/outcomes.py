@@ -1,16 +1,16 @@
 """Working through slides in threads, and the table of what happened to each."""
 
-import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple, TypeVar
 
 import pandas as pd
 
+from histovault.hardware import core_count
 from histovault.progress import progress
 
 # More than the cores of a small machine, since a thread mostly waits for the disk to confirm a write.
-DEFAULT_THREADS = min(8, 2 * (os.cpu_count() or 1))
+DEFAULT_THREADS = min(8, 2 * core_count())
 Item = TypeVar("Item")
 
 

@@ -25,8 +25,9 @@ OLD_STAMP_TILE_UM, OLD_STAMP_TILE_PX = 256, 224
 def read_hdf5(path: Path) -> ForeignSlide:
     """One slide. The tool is told by the names of the arrays and attributes."""
     with h5py.File(path, locking=False) as file:
-        arrays = {name: item for name, item in file.items() if isinstance(item, h5py.Dataset)}
-        key = features_key(arrays)
+        names = list(file)
+        key = features_key(names)
+        arrays = {name: file[name] for name in (key, "coords", "augmented") if name in names}
         features = _whole(arrays[key])
         coords = _whole(arrays["coords"]) if "coords" in arrays else None
         attributes = {

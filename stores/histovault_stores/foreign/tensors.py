@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import pickle
+import zipfile
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -21,6 +22,7 @@ from histovault_stores.foreign.parts import (
     positive,
     text,
 )
+from histovault_stores.precision import storable
 
 ID_KEYS = ("slide_id", "slide_ids", "slides")
 COORDINATES = ".coordinates"
@@ -45,7 +47,14 @@ def read_torch(path: Path) -> ForeignSlide:
         for key, value in named.items()
         if isinstance(value, torch.Tensor)
     }
-    return _from_arrays("PyTorch", path, arrays)
+    slide = _from_arrays("PyTorch", path, arrays)
+    if slide.recipe.level == "slide" or slide.bag.features.dtype != np.float32:
+        return slide
+    # Since torch is loaded anyway: it rounds to float16 many times faster than NumPy.
+    features = storable(
+        slide.bag.features, halve=lambda values: torch.from_numpy(values).half().contiguous().numpy()
+    )
+    return replace(slide, bag=replace(slide.bag, features=features))
 
 
 def read_numpy(path: Path) -> ForeignSlide:
@@ -100,7 +109,7 @@ def _texts(ids: np.ndarray) -> list[str]:
 
 
 def _opened(path: Path) -> np.lib.npyio.NpzFile:
-    return np.lib.npyio.NpzFile(path.open("rb"), own_fid=True)
+    return np.lib.npyio.NpzFile(str(path))
 
 
 def _plain(archive: Mapping[str, np.ndarray], key: str) -> np.ndarray:
@@ -118,8 +127,9 @@ def _numpy_arrays(path: Path) -> dict[str, np.ndarray]:
         check_size(path.stat().st_size)
         with path.open("rb") as file:
             return {"features": np.lib.format.read_array(file, allow_pickle=False)}
+    with zipfile.ZipFile(path) as packed:
+        check_size(sum(part.file_size for part in packed.infolist()))
     with _opened(path) as archive:
-        check_size(sum(part.file_size for part in archive.zip.infolist()))
         # Whatever else is in the archive stays unread, be it a pickle.
         others = [key for key in archive if key not in (*ID_KEYS, "offsets", "coords", "x", "y")]
         unused = set(others) - set(FEATURE_KEYS) if set(others) & set(FEATURE_KEYS) else set()
