@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import json
 import math
+import os
+import shlex
+import shutil
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -25,6 +28,13 @@ ProjectOption = Annotated[
 JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
 WorkersOption = Annotated[int | None, typer.Option(min=1, help="Local worker processes.")]
 SchedulerOption = Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run on this Dask cluster.")]
+
+
+def command_name() -> str:
+    """How to start histovault from this shell, in which its environment may not be active."""
+    started_as = Path(sys.argv[0])
+    is_script = started_as.stem == "histovault" and not shutil.which("histovault")
+    return shlex.quote(os.path.relpath(started_as)) if is_script else "histovault"
 
 
 def key_values(pairs: Sequence[str] | None, option: str) -> dict[str, str]:

@@ -12,6 +12,7 @@ from histovault.slides.slide import Slide
 MOST_TILES = 5_000_000
 MOST_GRID_POINTS = 100_000_000
 LEAST_READ_PX = 8
+ROUNDING = 5e-4
 LEAST_MARGIN_SHARE = 0.2
 
 
@@ -53,12 +54,17 @@ def lay_grid(slide: Slide, mask: TissueMask, tiling: Tiling) -> Grid:
         raise too_many
 
     to_mask = level.downsample / mask.downsample
-    side = side_px * to_mask
-    columns = _window_sums(mask.pixels.T, lefts * to_mask, side, level.width_px * to_mask)
-    fraction = _window_sums(columns.T, tops * to_mask, side, level.height_px * to_mask) / side**2
+
+    def tissue_share(from_x: np.ndarray, from_y: np.ndarray) -> np.ndarray:
+        across = _window_means(mask.pixels.T, from_x * to_mask, (lefts + side_px) * to_mask)
+        return _window_means(across.T, from_y * to_mask, (tops + side_px) * to_mask)
+
+    fraction = tissue_share(lefts, tops)
+    # A tile against the edge is there for the margin, so the margin must be tissue too.
+    margins = tissue_share(*(_past_regular(starts, side_px, stride_px) for starts in (lefts, tops)))
     # A speck that is smaller than one tile is no specimen, even where it fills most of one.
-    enough = np.count_nonzero(mask.pixels) >= 0.95 * side**2
-    rows, cols = np.nonzero((fraction >= tiling.min_tissue - 1e-4) & enough)
+    enough = np.count_nonzero(mask.pixels) >= 0.95 * (side_px * to_mask) ** 2
+    rows, cols = np.nonzero((np.minimum(fraction, margins) >= tiling.min_tissue - ROUNDING) & enough)
     if len(rows) > MOST_TILES:
         raise too_many
     x, y = lefts[cols], tops[rows]
@@ -79,14 +85,19 @@ def _starts(length_px: int, side_px: int, stride_px: int) -> np.ndarray:
     return np.append(regular, last) if last - regular[-1] >= LEAST_MARGIN_SHARE * stride_px else regular
 
 
-def _window_sums(values: np.ndarray, starts: np.ndarray, length: float, limit: float) -> np.ndarray:
-    """Sums down the rows over windows whose ends may fall inside a row."""
+def _past_regular(starts: np.ndarray, side_px: int, stride_px: int) -> np.ndarray:
+    """The starts, but for a tile against the edge, where the last regular tile ends."""
+    return np.where(starts % stride_px, np.maximum(starts, starts - starts % stride_px + side_px), starts)
+
+
+def _window_means(values: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
+    """Means down the rows, over windows whose ends may fall inside a row or past the last."""
     running = np.zeros((len(values) + 1, values.shape[1]), np.float32)
     np.cumsum(values, axis=0, out=running[1:])
 
     def up_to(positions: np.ndarray) -> np.ndarray:
-        positions = np.minimum(positions, min(limit, len(values)))
+        positions = np.minimum(positions, len(values))
         whole = np.minimum(positions.astype(np.intp), len(values) - 1)
         return running[whole] + (positions - whole).astype(np.float32)[:, None] * values[whole]
 
-    return up_to(starts + length) - up_to(starts)
+    return (up_to(ends) - up_to(starts)) / (ends - starts).astype(np.float32)[:, None]
