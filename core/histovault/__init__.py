@@ -2,6 +2,7 @@
 
 from histovault.cohort.options import TableOptions
 from histovault.errors import DamagedError, InputError, PromotionRefused, RegistryError, StoreError
+from histovault.project.audit_tables import audit, compare, simulate
 from histovault.project.facade import Project
 
 __all__ = [
@@ -12,4 +13,7 @@ __all__ = [
     "RegistryError",
     "StoreError",
     "TableOptions",
+    "audit",
+    "compare",
+    "simulate",
 ]

@@ -34,6 +34,9 @@ class AuditSettings:
         stratum_drop: A stratum this far below the pooled AUROC matters.
         gap_margin: The gap's interval must stay within this for `clear`.
         smallest_class: A stratum with fewer patients of either class is too small to judge.
+        least_overlap: If strata keep less than this share of the contrast between the classes, the variable
+            and the target cannot be told apart.
+        exome_mb: The megabases that a MAF file covers.
     """
 
     permutations: int = 10_000
@@ -45,6 +48,8 @@ class AuditSettings:
     stratum_drop: float = 0.10
     gap_margin: float = 0.05
     smallest_class: int = 5
+    least_overlap: float = 0.1
+    exome_mb: float = 30.0
 
     def __post_init__(self) -> None:
         limits: dict[str, tuple[float, float]] = {
@@ -57,6 +62,8 @@ class AuditSettings:
             "stratum_drop": (0, 1),
             "gap_margin": (0, 0.5),
             "smallest_class": (1, 1000),
+            "least_overlap": (0, 1),
+            "exome_mb": (0.01, 10_000),
         }
         for name, (low, high) in limits.items():
             if not low <= (value := getattr(self, name)) <= high:
@@ -114,7 +121,7 @@ class Target:
         classes: The names of the classes, the positive one of two last. Empty for survival.
         times: The follow-up time of a survival target, else `None`.
         folds: The patient's test fold, where known.
-        covariates: The patients' other columns.
+        covariates: The patients' other columns, as text.
         lost: The same columns for patients who cannot be audited, with `lost_because`, and with their
             class or event in `lost_label` where it is known.
         audit: The draws and thresholds.
@@ -146,7 +153,7 @@ class Evidence:
         tables: Tables for the report, by title. They are also written as CSV.
         figures: By title, functions that draw on a matplotlib `Axes`. They run only for a report.
         verdict: It can make the finding's verdict worse, never better.
-        reason: One sentence for the report. Say here why the verdict is not `clear`.
+        reason: One sentence: why the verdict is not `clear`, or without a verdict a caution for the reader.
         p: Where given, the verdict counts only if this stays significant when corrected within the target.
     """
 

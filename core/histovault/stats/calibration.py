@@ -20,7 +20,12 @@ class Calibration(NamedTuple):
     brier: np.ndarray
 
 
-def calibration(probabilities: np.ndarray, labels: np.ndarray, groups: np.ndarray) -> Calibration:
+def is_probability(scores: np.ndarray) -> bool:
+    """Whether all scores lie between 0 and 1."""
+    return bool(((scores >= 0) & (scores <= 1)).all())
+
+
+def group_calibration(probabilities: np.ndarray, labels: np.ndarray, groups: np.ndarray) -> Calibration:
     """Calibration within the groups 0, 1, 2…. The slope is NaN where scores separate the classes."""
     sizes = np.bincount(groups)
     observed, expected, brier = (

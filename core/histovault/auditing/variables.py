@@ -1,0 +1,114 @@
+"""A column of a cohort as strata."""
+
+import itertools
+import logging
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from histovault.cohort import labels
+from histovault.cohort.cells import NUMBER
+from histovault.cohort.columns import matching_columns
+from histovault.errors import InputError, listing
+from histovault.stats.roles import role_of
+
+MOST_LEVELS = 2_000
+MOST_NUMBERED_LEVELS = 10
+AS_LEVELS = "levels"
+TMB_CUT = "10"
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, eq=False)
+class Variable:
+    """A possible confounder.
+
+    Attributes:
+        name: Its column.
+        cut: What followed the colon in `NAME:CUT`.
+        levels: Each patient's index into `level_names`, or -1 where the value is missing.
+        level_names: The strata.
+        numbers: The values, where it is a number that was split at its quartiles.
+    """
+
+    name: str
+    cut: str
+    levels: np.ndarray
+    level_names: tuple[str, ...]
+    numbers: np.ndarray | None = None
+
+    @property
+    def varies(self) -> bool:
+        """Whether patients differ in it."""
+        return len(np.unique(self.levels[self.levels >= 0])) > 1
+
+
+def split_request(request: str, columns: Iterable[str]) -> tuple[str, str]:
+    """`TMB:10` as its column and cut. A colon may be part of a column's name."""
+    name, colon, cut = request.rpartition(":")
+    return (name, cut.strip()) if colon and not matching_columns(columns, request) else (request, "")
+
+
+def variable_of(column: pd.Series, cut: str = "") -> Variable:
+    """The strata of a text column: its values, or for a number the ranges between cuts or quartiles."""
+    name = str(column.name)
+    if cut and cut != AS_LEVELS:
+        return Variable(name, cut, *_ranges(labels.numbers(column).to_numpy(), _cuts(name, cut)))
+    codes, distinct = pd.factorize(column)
+    if not cut and (numbers := _numbers(name, distinct)) is not None:
+        numbers = np.append(numbers, np.nan)[codes]
+        quartiles = np.unique(np.nanquantile(numbers, [0.25, 0.5, 0.75], method="lower"))
+        top = np.nanmax(numbers)
+        cuts = quartiles[quartiles < top].tolist() or [numbers[numbers < top].max()]
+        return Variable(name, cut, *_ranges(numbers, cuts), numbers)
+    if len(distinct) < 2:
+        return Variable(name, cut, codes, tuple(distinct))
+    classes = labels.classes(pd.Series(distinct))
+    return Variable(name, cut, np.append(classes.values.to_numpy(int), -1)[codes], classes.classes)
+
+
+def check_levels(variable: Variable) -> Variable:
+    """Refuse a variable with more levels than an audit can hold."""
+    if len(variable.level_names) > MOST_LEVELS:
+        raise InputError(
+            f"'{variable.name}' has {len(variable.level_names):,} different values, and an audit takes at most "
+            f"{MOST_LEVELS:,}. Merge them into groups, or name other columns with --by."
+        )
+    return variable
+
+
+def _numbers(name: str, distinct: pd.Index) -> np.ndarray | None:
+    """The values as numbers, unless they are few, or are codes such as those of sites."""
+    if len(distinct) <= MOST_NUMBERED_LEVELS or role_of(name) in ("site", "scanner"):
+        return None
+    text = pd.Series(distinct, name=name)
+    if labels.is_numeric(text):
+        return labels.numbers(text).to_numpy()
+    readable = text.str.match(NUMBER)
+    if readable.mean() < 0.8 or text.str.match(r"0\d+$").any():
+        return None
+    logger.warning(
+        "'%s' is taken as a number, and as missing where it is %s.", name, listing(text[~readable], 4)
+    )
+    numbers = pd.to_numeric(text.where(readable), errors="coerce").to_numpy(float)
+    return np.where(np.isfinite(numbers), numbers, np.nan)
+
+
+def _cuts(name: str, cut: str) -> list[float]:
+    cuts = pd.to_numeric(cut.split(","), errors="coerce")
+    if not np.isfinite(cuts).all():
+        raise InputError(
+            f"'{cut}' is no cut for '{name}'. Write {name}:10 or {name}:50,70 to cut a number, or "
+            f"{name}:{AS_LEVELS} to take each value as a stratum."
+        )
+    return np.unique(cuts).tolist()
+
+
+def _ranges(numbers: np.ndarray, cuts: Sequence[float]) -> tuple[np.ndarray, tuple[str, ...]]:
+    ends = [f"{cut:.6g}" for cut in cuts]
+    if len(set(ends)) < len(ends):
+        ends = [repr(float(cut)) for cut in cuts]
+    names = (f"<={ends[0]}", *(f">{low} to {high}" for low, high in itertools.pairwise(ends)), f">{ends[-1]}")
+    return np.where(np.isnan(numbers), -1, np.searchsorted(cuts, numbers)), names

@@ -1,0 +1,157 @@
+"""An audit in sentences that a pathologist understands."""
+
+from dataclasses import dataclass
+from math import isnan
+from typing import Any
+
+import pandas as pd
+
+from histovault.auditing.variables import AS_LEVELS
+from histovault.auditing.verdict import Row, cannot_be_told_apart, metric_name
+from histovault.errors import listing
+from histovault.plugin.analysis import VERDICTS, AuditSettings
+
+NOTHING_TO_TEST = (
+    "There was nothing to test against. Add columns such as site or grade, or name some with --by."
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Line:
+    """One target by one variable, with the classes of a multi-class target taken together."""
+
+    target: str
+    by: str
+    cut: str
+    verdict: str
+    decides: bool
+    figures: str
+    reason: str
+    rows: list[dict[str, Any]]
+    strata: list[dict[str, Any]]
+
+    @property
+    def name(self) -> str:
+        """The variable, with its cut."""
+        return f"{self.by}, cut at {self.cut}" if self.cut not in ("", AS_LEVELS) else self.by
+
+    def __str__(self) -> str:
+        verdict = self.verdict if self.decides else f"{self.verdict}, but a near-synonym that decides nothing"
+        return f"{self.target} by {self.name} ({verdict}): {self.figures} {self.reason}".strip()
+
+
+def worst(verdicts: list[str]) -> str:
+    """The worst of some verdicts. Having none is inconclusive."""
+    return max(verdicts, key=VERDICTS.index, default="inconclusive")
+
+
+def level_name(stratum: Row) -> str:
+    """A stratum's level, with its variable where the level alone would say little."""
+    level = stratum["level"]
+    return f"{stratum['by']} = {level}" if level.isdecimal() and len(level) < 2 else level
+
+
+def _by_variable(table: pd.DataFrame) -> dict[tuple[str, str, str], list[dict[str, Any]]]:
+    groups: dict[tuple[str, str, str], list[dict[str, Any]]] = {}
+    for row in table.fillna({"cut": ""}).to_dict("records"):
+        groups.setdefault((row["target"], row["by"], row["cut"]), []).append(row)
+    return groups
+
+
+def lines_of(
+    findings: pd.DataFrame, strata: pd.DataFrame, tasks: dict[str, str], settings: AuditSettings
+) -> list[Line]:
+    """The findings in words, the gravest of each target first."""
+    lines, strata_of = [], _by_variable(strata)
+    for key, rows in _by_variable(findings).items():
+        target, by, cut = key
+        levels = strata_of.get(key, [])
+        verdict = worst([row["verdict"] for row in rows])
+        if len(rows) > 1:
+            figures, reason = _over_classes(rows, levels, verdict, settings)
+        else:
+            figures, reason = _figures(rows[0], levels), rows[0]["reason"]
+        lines.append(Line(target, by, cut, verdict, bool(rows[0]["decides"]), figures, reason, rows, levels))
+
+    def gravity(line: Line) -> tuple[Any, ...]:
+        loss = max(
+            (row["auroc"] - row["adjusted_auroc"] for row in line.rows if row["overlap"] > 0), default=0
+        )
+        return list(tasks).index(line.target), not line.decides, -VERDICTS.index(line.verdict), -loss
+
+    return sorted(lines, key=gravity)
+
+
+def _alike(by: str, strata: list[dict[str, Any]]) -> str:
+    levels = {stratum["level"].casefold() for stratum in strata}
+    if any(level.startswith("<=") for level in levels):
+        return f"similar {by}"
+    is_status = bool(levels & {"0", "false", "no", "negative", "wt"}) and len(levels) == 2
+    return f"the same {by}{' status' if is_status and 'status' not in by.casefold() else ''}"
+
+
+def _figures(row: Row, strata: list[dict[str, Any]]) -> str:
+    if isnan(row["auroc"]):
+        return ""
+    text = f"{row['auroc']:.2f} overall"
+    if not isnan(row["adjusted_auroc"]):
+        text += f", {row['adjusted_auroc']:.2f} among patients with {_alike(row['by'], strata)}"
+    if not isnan(row["baseline_auroc"]):
+        text += f"; {row['by']} alone gives {row['baseline_auroc']:.2f}"
+        if row["baseline_auroc"] >= 0.55 and not row["gain_low"] > 0:
+            text += ", which the model is not shown to beat"
+    return f"{text}."
+
+
+def _over_classes(
+    rows: list[dict[str, Any]], strata: list[dict[str, Any]], verdict: str, settings: AuditSettings
+) -> tuple[str, str]:
+    target, by = rows[0]["target"], rows[0]["by"]
+    entangled = sum(cannot_be_told_apart(row, settings) for row in rows)
+    means = pd.DataFrame(rows)[["auroc", "adjusted_auroc", "baseline_auroc", "gain_low"]].mean(skipna=False)
+    figures = _figures({"by": by, **means}, strata)
+    reasons = []
+    if entangled:
+        reasons.append(
+            f"{by} and {target} cannot be told apart for {entangled} of {len(rows)} classes: nearly every level of "
+            f"{by} holds a single class, so a model that only recognised {by} would score as well."
+        )
+    named = [row for row in rows if row["verdict"] == verdict != "clear"]
+    if rest := [row for row in named if verdict == "confounded" or not cannot_be_told_apart(row, settings)]:
+        example = "" if entangled else f" For {rest[0]['class']}: {rest[0]['reason']}"
+        classes = listing([row["class"] for row in rest], 5)
+        reasons.append(f"{verdict.capitalize()} for {len(rest)} of {len(rows)} classes: {classes}.{example}")
+    return figures and f"Mean over the classes: {figures}", " ".join(reasons)
+
+
+def overall_sentence(metrics: Row) -> str:
+    """How well the model does on one target before anything is adjusted."""
+    task, target, area = metrics["task"], metrics["target"], metrics["auroc"]
+    if task == "multiclass":
+        return f"The model predicts {target} with a mean AUROC of {area:.2f} in {metrics['n']:,} patients."
+    interval = (
+        ""
+        if isnan(metrics["auroc_low"])
+        else f" (95% interval {metrics['auroc_low']:.2f} to {metrics['auroc_high']:.2f})"
+    )
+    kind = "had the event" if task == "survival" else f"are positive ({target} = {metrics['positive']})"
+    return (
+        f"The model predicts {target} with {'a' if task == 'survival' else 'an'} {metric_name(task)} of "
+        f"{area:.2f}{interval} in {metrics['n']:,} patients, of whom {metrics['positives']:,.0f} {kind}."
+    )
+
+
+def verdict_sentence(lines: list[Line]) -> str:
+    """One target's verdict, naming every variable behind it."""
+    phrases = {"confounded": "Confounded by", "inconclusive": "Inconclusive for", "clear": "Clear of"}
+    parts = []
+    for verdict, phrase in phrases.items():
+        if names := list(
+            dict.fromkeys(line.by for line in lines if line.decides and line.verdict == verdict)
+        ):
+            parts.append(f"{phrase} {listing(names, 12)}.")
+    if not any(line.decides and line.rows[0]["levels"] for line in lines):
+        parts.append(NOTHING_TO_TEST)
+    elif all(line.verdict == "clear" for line in lines if line.decides):
+        parts.append("Nothing else was tested.")
+    return " ".join(parts)

@@ -1,0 +1,107 @@
+"""A canvas for the reports' figures.
+
+They are written as SVG directly. A plotting library would take many times longer than the audit itself, and
+would read users' names as formulas or lack their letters, which here stay text for the browser to set.
+"""
+
+import unicodedata
+from collections.abc import Callable, Iterable, Sequence
+from html import escape
+
+import numpy as np
+
+INK, MUTED, RULE, FAINT = "#1c2430", "#5b6675", "#dde2e8", "#9aa4b1"
+RED, BLUE = "#c0392f", "#2b6cb0"
+TONES = {"confounded": "#b3261e", "inconclusive": "#a86f00", "clear": "#1b6e45"}
+SERIES = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
+FONT_PX = 12
+Scale = Callable[[float], float]
+
+
+def text_width(text: str, size: float = FONT_PX) -> float:
+    """A generous estimate, in pixels."""
+
+    def ems(letter: str) -> float:
+        if letter in "MWmw%@…" or unicodedata.east_asian_width(letter) in "WF":
+            return 1
+        return 0.33 if letter in " .,:;'!|ijlft()/-" else 0.73 if letter.isupper() else 0.59
+
+    return size * sum(map(ems, text))
+
+
+def _printable(text: str) -> str:
+    return "".join(letter if letter.isprintable() else " " for letter in text)
+
+
+def scale(low: float, high: float, start_px: float, end_px: float) -> Scale:
+    """From values, cut to their range, to pixels."""
+    return lambda value: start_px + (min(max(value, low), high) - low) / (high - low) * (end_px - start_px)
+
+
+def ticks(low: float, high: float, most: int = 7) -> list[float]:
+    """Round values within a range."""
+    power = 10 ** np.floor(np.log10((high - low) / most))
+    step = next(size * power for size in (1, 2, 5, 10) if (high - low) / (size * power) <= most)
+    return (np.arange(np.ceil(low / step - 1e-9), np.floor(high / step + 1e-9) + 1) * step).round(9).tolist()
+
+
+def shade(value: float) -> str:
+    """Blue at −1, through white, to red at 1."""
+    end = np.array([178, 24, 43] if value > 0 else [33, 102, 172])
+    return "#" + bytes((250 + (end - 250) * min(abs(value), 1)).astype(np.uint8)).hex()
+
+
+class Canvas:
+    """Shapes in pixels from the top left. Keywords are SVG attributes, with `_` for `-`."""
+
+    def __init__(self, width: float, height: float) -> None:
+        self.width, self.height = width, height
+        self._parts: list[str] = []
+
+    def add(self, tag: str, content: str = "", hint: str = "", **attributes: float | str) -> None:
+        """Any element. The hint shows under the pointer."""
+        pairs = "".join(
+            f' {key.replace("_", "-")}="{escape(value) if isinstance(value, str) else f"{round(value, 2):g}"}"'
+            for key, value in attributes.items()
+        )
+        title = f"<title>{escape(_printable(hint))}</title>" if hint else ""
+        self._parts.append(f"<{tag}{pairs}>{escape(_printable(content))}{title}</{tag}>")
+
+    def text(
+        self, x: float, y: float, text: str, anchor: str = "start", room: float = np.inf, **style: float | str
+    ) -> None:
+        """Text centred on `y`, and cut short to fit `room`."""
+        size = float(style.get("font_size", FONT_PX))
+        shown, weight = text, 1.08 if "font_weight" in style else 1
+        if np.isfinite(room) and text_width(text, size * weight) > room:
+            widths = np.cumsum([text_width(letter, size * weight) for letter in text])
+            shown = text[: max(int(np.searchsorted(widths, room - size)), 1)] + "…"
+        self.add(
+            "text", shown, "" if shown == text else text, x=x, y=y + size * 0.35, text_anchor=anchor, **style
+        )
+
+    def line(
+        self, points: Iterable[Sequence[float]], colour: str = INK, fill: str = "none", **style: float | str
+    ) -> None:
+        """A line through points, or with a fill a polygon."""
+        path = " ".join(dict.fromkeys(f"{x:.1f},{y:.1f}" for x, y in points))
+        self.add("polyline", "", "", points=path, stroke=colour, fill=fill, **style)
+
+    def dot(self, x: float, y: float, colour: str, hollow: bool = False, radius: float = 4) -> None:
+        """A marker."""
+        self.add(
+            "circle", cx=x, cy=y, r=radius, fill="#fff" if hollow else colour, stroke=colour, stroke_width=1.5
+        )
+
+    def grid(self, values: Sequence[float], place: Scale, start: float, end: float, upright: bool) -> None:
+        """Rules from `start` to `end`: upright ones labelled below, and level ones on the left."""
+        for value in values:
+            at = place(value)
+            self.line([(at, start), (at, end)] if upright else [(start, at), (end, at)], RULE)
+            x, y, anchor = (at, end + 11, "middle") if upright else (start - 6, at, "end")
+            self.text(x, y, f"{value + 0.0:g}", anchor, fill=MUTED, font_size=11)
+
+    def __str__(self) -> str:
+        size = f'width="{self.width:.0f}" height="{self.height:.0f}" viewBox="0 0 {self.width:.0f} {self.height:.0f}"'
+        font = f'font-family="Helvetica, Arial, sans-serif" font-size="{FONT_PX}" fill="{INK}"'
+        return f'<svg xmlns="http://www.w3.org/2000/svg" {size} {font}>{"".join(self._parts)}</svg>'

@@ -1,0 +1,77 @@
+"""The analyses of a target as a whole."""
+
+import numpy as np
+import pandas as pd
+
+from histovault import stats
+from histovault.plugin import Evidence, Target
+from histovault.stats.association import independence_test
+from histovault.stats.calibration import group_calibration, is_probability
+from histovault.stats.classes import confusion_matrix, per_class, top_k_accuracy
+from histovault.stats.prognosis import prognosis_tables
+from histovault.stats.roles import column_for
+
+
+def performance(target: Target) -> Evidence | None:
+    """What is usually reported for the task, beside the AUROC."""
+    scores, labels = target.scores, target.labels
+    if target.times is not None:
+        return Evidence(
+            tables=prognosis_tables(scores, labels, target.times, target.folds, target.covariates)
+        )
+    if target.task == "multiclass":
+        classes = per_class(scores, labels, target.classes)
+        confusion = pd.DataFrame(confusion_matrix(scores, labels), columns=list(target.classes))
+        confusion.insert(0, "true class", target.classes, allow_duplicates=True)
+        top = {f"top_{k}": top_k_accuracy(scores, labels, k) for k in (1, 3, 5) if k < len(target.classes)}
+        return Evidence(
+            values={"balanced_accuracy": classes["sensitivity"].mean(), **top},
+            tables={"Classes": classes, "Confusion matrix": confusion},
+        )
+    if not is_probability(scores):
+        return None
+    overall = group_calibration(scores, labels, np.zeros(len(labels), int))
+    return Evidence(values={name: value[0] for name, value in overall._asdict().items()})
+
+
+def losses(target: Target) -> Evidence | None:
+    """Whether each kind of loss falls on some labels or sites more than on others."""
+    if target.lost is None or not len(target.lost):
+        return None
+    names = np.array(target.classes or ("censored", "event"), dtype=object)
+    compared = {"the label": (pd.Series(names[target.labels.astype(int)]), target.lost["lost_label"])}
+    if site := column_for("site", target.covariates.columns):
+        compared[site] = target.covariates[site], target.lost[site]
+    rows = []
+    for reason, positions in sorted(target.lost.groupby("lost_because").indices.items()):
+        row = {"lost_because": reason, "patients": len(positions), "compared_by": None, "p": np.nan}
+        tests = [
+            row | {"compared_by": name} | test
+            for name, (kept, lost) in compared.items()
+            if (test := _compare(kept, lost.iloc[positions]))
+        ]
+        rows += tests or [row]
+    table = pd.DataFrame(rows)
+    table["q"] = stats.benjamini_hochberg(table.pop("p"))
+    uneven = [
+        f"The {row.patients:,} patients left out for '{row.lost_because}' go with {row.compared_by}: "
+        f"most of all {row.most_lost}."
+        for row in table[table["q"] < target.audit.alpha].itertuples()
+    ]
+    return Evidence(
+        values={"lost": len(target.lost)}, tables={"Patients lost": table}, reason=" ".join(uneven)
+    )
+
+
+def _compare(kept: pd.Series, lost: pd.Series) -> dict[str, object]:
+    kept, lost = kept.dropna(), lost.dropna()
+    codes, levels = pd.factorize(np.concatenate([kept.to_numpy(object), lost.to_numpy(object)]), sort=True)
+    if not len(kept) or not len(lost) or len(levels) < 2:
+        return {}
+    is_lost = np.arange(len(codes)) >= len(kept)
+    sizes, gone = np.bincount(codes), np.bincount(codes, is_lost)
+    worst = ((gone - sizes * is_lost.mean()) / np.sqrt(sizes)).argmax()
+    return {
+        "most_lost": f"'{levels[worst]}' ({gone[worst]:.0f} of {sizes[worst]}, against {is_lost.mean():.0%} overall)",
+        "p": independence_test(is_lost, codes),
+    }
