@@ -118,8 +118,18 @@ def _abandoned(scratch_name: str) -> bool:
     started_s, process, _, host = scratch_name[1:].split("@", 3)
     if not (started_s.isdecimal() and process.isdecimal()):
         return False
-    died_here = host == socket.gethostname() and not psutil.pid_exists(int(process))
+    died_here = host == socket.gethostname() and _has_died(int(process))
     return died_here or time.time() - int(started_s) > ABANDONED_AFTER_S
+
+
+def _has_died(process: int) -> bool:
+    try:
+        # In a container, nothing may ever collect a killed job.
+        return psutil.Process(process).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+    except psutil.AccessDenied:
+        return False
 
 
 @contextmanager

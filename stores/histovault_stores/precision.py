@@ -40,8 +40,8 @@ def storable(
     if not all_finite(wide):
         rows = np.flatnonzero(~np.isfinite(wide).all(axis=1))
         raise StoreError(
-            f"{len(rows):,} of its {len(wide):,} vectors hold NaN or infinite values (the first is number "
-            f"{rows[0]}): the encoder failed or overflowed. Compute them again, in float32 if need be."
+            f"{len(rows):,} of its {len(wide):,} vectors hold NaN or infinite values (first: number "
+            f"{rows[0]}): a value is missing, or the encoder overflowed. Compute them again in float32."
         )
     return wide
 

@@ -1,5 +1,6 @@
 import json
 import os
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import h5py
@@ -318,3 +319,12 @@ def test_wrong_inputs_exit_2(cli, folder, name, cause):
     (folder.parent / "s.svs").touch()
     outcome = cli("import", name, "--features", "f")
     assert outcome.status == 2 and cause in outcome.err
+
+
+def test_two_imports_at_once_share_one_new_set(project, folder):
+    for number in range(20):
+        np.save(folder / f"{number}.npy", bag(seed=number).features)
+    with ThreadPoolExecutor(2) as threads:
+        tables = list(threads.map(project.import_features, [folder] * 2, ["f"] * 2))
+    assert all(set(table["status"]) <= {"written", "cached"} for table in tables)
+    assert project.verify_features("f")["status"].tolist() == ["stored"] * 20

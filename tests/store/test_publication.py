@@ -66,6 +66,18 @@ def test_a_writer_killed_at_any_step_leaves_a_whole_result_or_none(tmp_path):
     assert len(folders) > 15 and [state for state, _ in itertools.groupby(seen)] == [[1], [], [2]]
 
 
+def test_leftovers_go_even_if_nobody_collects_the_killed_job(local):
+    dying = """
+        os.fsync = lambda _: os.kill(os.getpid(), signal.SIGKILL)
+        FeatureStore(sys.argv[1]).open("set").write("s", bag())
+    """
+    job, staging = python(dying, Path(local.backend.url).parent), Path(local.backend.url, "staging")
+    os.waitid(os.P_PID, job.pid, os.WEXITED | os.WNOWAIT)
+    assert len(list(staging.iterdir())) == 1
+    local.sweep()
+    assert not list(staging.iterdir()) and local.slides() == [] and job.wait() == -9
+
+
 def test_jobs_on_one_slide_never_mix_and_never_disturb_a_reader(local):
     local.write("s", bag())
     writer = """

@@ -72,17 +72,15 @@ def assign_patients(tables: Sequence[Rows]) -> list[str]:
         return []
     owners: dict[str, str] = {}
     for rows in tables:
-        for names in (rows.samples, rows.slides):
-            owners |= {
-                name: owner for name, owner in zip(names, rows.patients, strict=False) if name and owner
-            }
+        for ids in (rows.samples, rows.slides):
+            owners |= {name: owner for name, owner in zip(ids, rows.patients, strict=False) if name and owner}
     index, known = SlideIndex(owners), {patient for rows in tables for patient in rows.patients}
     notes = []
     for rows in tables:
         stated, alone = bool(rows.patients), 0
         rows.patients = rows.patients or [None] * len(rows.cells)
         for at in [at for at, patient in enumerate(rows.patients) if not patient]:
-            names = list(filter(None, (ids[at] for ids in (rows.slides, rows.samples) if ids)))
+            names = [name for ids in (rows.slides, rows.samples) if ids and (name := ids[at])]
             found = [owners[slide] for name in names for slide in index.find(name)]
             found += [name for name in names if name in known]
             found += [patient_id(code) for name in names if (code := barcode(slide_stem(name)))]

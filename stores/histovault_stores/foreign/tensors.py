@@ -5,7 +5,8 @@ from __future__ import annotations
 import json
 import pickle
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -108,8 +109,10 @@ def _texts(ids: np.ndarray) -> list[str]:
     return [name.decode() if isinstance(name, bytes) else str(name) for name in ids.ravel().tolist()]
 
 
-def _opened(path: Path) -> np.lib.npyio.NpzFile:
-    return np.lib.npyio.NpzFile(str(path))
+@contextmanager
+def _opened(path: Path) -> Iterator[Mapping[str, np.ndarray]]:
+    with path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
+        yield archive
 
 
 def _plain(archive: Mapping[str, np.ndarray], key: str) -> np.ndarray:
