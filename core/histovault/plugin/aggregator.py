@@ -85,9 +85,15 @@ class AggregatorSpec(Spec):
         trusted_types: Full names of the classes in a fitted estimator that skops does not trust by itself.
         training: Trainer settings whose defaults differ for this aggregator.
         pooled: Whether a patient's mean vector is all that it needs. It then gets bags of that one vector.
+        spatial: Whether the arrangement of tiles matters. It gets coordinates where the set has them, and
+            a sample of a long bag is one neighbourhood.
         needs_coordinates: Whether `Bags.coords_um` must be there.
         covariates: Cohort columns that it takes as inputs, where the cohort has them.
         read_checkpoint: Turns the tensors of a published checkpoint into the module's own state dict.
+            Fine-tuning copies every tensor but those under `head.`, where the task's own layers belong.
+        slide_encoder: Makes a frozen, published module from the `Bags` of one slide to a (1, width) tensor.
+            Its vectors are stored as a feature set, and the linear model is trained on them.
+        remote_code: Whether `slide_encoder` runs its publisher's code, to which the user must agree.
     """
 
     build: Callable[[ModelShape, Mapping[str, Any]], nn.Module] | None = None
@@ -95,6 +101,9 @@ class AggregatorSpec(Spec):
     training: Mapping[str, Any] = field(default_factory=dict)
     pooled: bool = False
     trusted_types: tuple[str, ...] = ()
+    spatial: bool = False
     needs_coordinates: bool = False
     covariates: tuple[str, ...] = ()
     read_checkpoint: Callable[[Mapping[str, Tensor]], dict[str, Tensor]] | None = None
+    slide_encoder: Callable[[ModelShape, Mapping[str, Any]], nn.Module] | None = None
+    remote_code: bool = False
