@@ -78,8 +78,14 @@ def estimator(make):
     return AggregatorSpec(name="mine", estimator=lambda settings: make())
 
 
-class OwnRegression(LogisticRegression):
+class Note:
     pass
+
+
+class OwnRegression(LogisticRegression):
+    def fit(self, vectors, labels):
+        self.note_ = Note()
+        return super().fit(vectors, labels)
 
 
 FAULTS = [
@@ -130,14 +136,14 @@ FAULTS = [
         "loading again",
         "none may stay random",
     ),
-    (analysis(lambda case: {"gap": 1}), "result", "Return Evidence"),
+    (analysis(lambda case: {"gap": 1}), "result", "Return an Evidence"),
     (analysis(lambda case: Evidence(verdict="bad", reason="x")), "result", "one of clear"),
     (analysis(lambda case: Evidence(strata={"mean": [1]})), "result", "one entry for each"),
     (analysis(lambda case: Evidence(values={"x": np.random.default_rng().random()})), "determinism", "seed"),
-    (analysis(lambda case: case.scores.sort()), "leaves its input alone", "copy"),
+    (analysis(lambda case: np.ndarray.sort(case.levels)), "unchanged input", "copy"),
     (
-        analysis(lambda case: Evidence(values={"x": case.scores[~case.labels & (case.levels == 2)].max()})),
-        "small strata",
+        analysis(lambda case: Evidence(values={"x": np.sort(case.scores[case.levels == 0])[1]})),
+        "every task and small strata",
         "one class",
     ),
     (analysis(lambda case: Evidence(figures={"Plot": lambda axes: None})), "figures", "'Plot' stays blank"),

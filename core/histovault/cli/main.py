@@ -8,14 +8,36 @@ from typing import Annotated
 
 import typer
 
-from histovault.cli import audits, demo, embedding, features, models, plugins, prediction, screening, training
+from histovault.cli import (
+    audits,
+    demo,
+    embedding,
+    features,
+    models,
+    plugins,
+    prediction,
+    screening,
+    slide_vectors,
+    training,
+)
 from histovault.cli.common import BAD_INPUT, INTERRUPTED, REFUSED_BY_GATE, SOME_FAILED, print_json
 from histovault.errors import USER_ERRORS, DamagedError, PromotionRefused
 
 app = typer.Typer(
     no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
 )
-for group in (demo, embedding, features, screening, training, audits, models, prediction, plugins):
+for group in (
+    demo,
+    embedding,
+    features,
+    slide_vectors,
+    screening,
+    training,
+    audits,
+    models,
+    prediction,
+    plugins,
+):
     app.add_typer(group.app)
 
 

@@ -7,6 +7,7 @@ from histovault.project.models import ModelVerbs
 from histovault.project.plugins import PluginVerbs
 from histovault.project.prediction import PredictionVerbs
 from histovault.project.screening import ScreenVerbs
+from histovault.project.slide_vectors import SlideVectorVerbs
 from histovault.project.training import TrainingVerbs
 
 
@@ -16,6 +17,7 @@ class Project(
     AuditVerbs,
     ScreenVerbs,
     ModelVerbs,
+    SlideVectorVerbs,
     EmbeddingVerbs,
     FeatureVerbs,
     PluginVerbs,

@@ -22,6 +22,7 @@ SPECS = (
         summary="Two Nyström attention layers with a convolutional position code between (Shao 2021)",
         build=_lazy("transmil:TransMil"),
         settings={"hidden": 128, "heads": 4, "landmarks": 128, "dropout": 0.1},
+        spatial=True,
     ),
     AggregatorSpec(
         name="toad",
@@ -71,5 +72,14 @@ SPECS = (
             "remembered_tiles": 64,
         },
         covariates=("organ",),
+    ),
+    AggregatorSpec(
+        name="titan",
+        summary="The published slide encoder on CONCH v1.5 tiles, then the linear model (Ding 2025)",
+        licence="non-commercial",
+        slide_encoder=_lazy("titan:Titan"),
+        settings={"source": "MahmoodLab/TITAN", "revision": "main", "most_tiles": 20_000},
+        needs_coordinates=True,
+        remote_code=True,
     ),
 )

@@ -14,7 +14,7 @@ from histovault.plugin import Bags
 REMEMBERED_EDGES = 16_000_000
 """Every epoch meets the same slides, so the latest graphs are kept, up to 128 MB."""
 
-SHEAR = np.array([[1, 0], [1 / 64, 1]])
+SHEAR = np.array([[1, 0], [1 / 512, 1]])
 """A square of tiles has two equally good diagonals. This picks one, whatever the order of the tiles."""
 
 

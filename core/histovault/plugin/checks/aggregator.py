@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from histovault.plugin.aggregator import AggregatorSpec, BagOutput, Bags, ModelShape
 from histovault.plugin.checks.trial import Trial, alike, check, require
+from histovault.training.settings import split_settings
 
 WIDTH, TILE_UM = 24, 128.0
 LENGTHS = (40, 1, 7, 300)
@@ -48,7 +49,15 @@ def seeded(seed: int) -> Iterator[None]:
         yield
 
 
-class ModuleTrial(Trial[AggregatorSpec]):
+class AggregatorTrial(Trial[AggregatorSpec]):
+    """What holds for every aggregator."""
+
+    @check("trainer settings", "Give `training` as a dict of the trainer's settings.")
+    def names_trainer_settings(self) -> None:
+        split_settings(self.spec, self.options.settings)
+
+
+class ModuleTrial(AggregatorTrial):
     """Runs a module on made-up bags, for one target of three classes and one of two."""
 
     @cached_property

@@ -3,16 +3,81 @@
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 
-from histovault.plugin.aggregator import AggregatorSpec, ModelShape
-from histovault.plugin.checks.aggregator import TILE_UM, made_up_bags
-from histovault.plugin.checks.trial import Trial, alike, check, require
+from histovault.plugin.aggregator import ModelShape
+from histovault.plugin.checks.aggregator import TILE_UM, WIDTH, AggregatorTrial, made_up_bags
+from histovault.plugin.checks.trial import alike, check, require
+from histovault.training import estimators
+from histovault.training.design import Design
+from histovault.training.losses import Head
+from histovault.training.settings import TrainerSettings
+from histovault.training.targets import Target
 
 SLIDE_ENCODER_WIDTH = 768
+VECTORS = np.random.default_rng(0).standard_normal((120, WIDTH), np.float32)
 
 
-class SlideEncoderTrial(Trial[AggregatorSpec]):
+class LinearTrial(AggregatorTrial):
+    """A record with neither a module nor an estimator stands for the trainer's own linear model."""
+
+    def answer(self) -> dict[str, Any]:
+        return {}
+
+
+class EstimatorTrial(AggregatorTrial):
+    """Fits an estimator as the trainer does, to a target of two classes and one of three."""
+
+    @cached_property
+    def design(self) -> Design:
+        targets = Target("two", "binary", ("0", "1"), "1"), Target("three", "multiclass", ("a", "b", "c"))
+        return Design(self.spec, self.settings, TrainerSettings(), ModelShape(WIDTH, 4, (1, 3)), targets)
+
+    def answer(self) -> dict[str, Any]:
+        return self._logits(self._fit())
+
+    @check("shapes", "`estimator(settings)` returns an unfitted scikit-learn classifier.")
+    def gives_scores(self) -> None:
+        require(np.isfinite(self.answer()["logits"]).all(), "Make `predict_proba` give finite probabilities.")
+
+    @check("determinism", "It must be fitted twice in one process.")
+    def repeats(self) -> None:
+        require(alike(self.answer(), self.answer()), "Two fits differ. Take a `random_state` parameter.")
+
+    @check("independence of batch", "It must predict for a single patient.")
+    def ignores_the_batch(self) -> None:
+        fitted = self._fit()
+        alone = np.vstack([estimators.logits(fitted, self.design, vector[None]) for vector in VECTORS[:5]])
+        require(
+            alike({"logits": alone}, {"logits": self._logits(fitted)["logits"][:5]}),
+            "A score depends on the other patients. Learn all statistics in `fit`, none in `predict_proba`.",
+        )
+
+    @check(
+        "saving and loading",
+        "skops must be able to store it: define its classes in a module, and no lambdas.",
+    )
+    def comes_back(self) -> None:
+        fitted = self._fit()
+        loaded = estimators.load(estimators.dump(fitted, self.design), self.design)
+        require(
+            alike(self._logits(fitted), self._logits(loaded)), "Keep all that `fit` learns in attributes."
+        )
+
+    def _fit(self) -> list[Any]:
+        codes = [VECTORS[:, 0] > 0, VECTORS[:, :3].argmax(1)]
+        heads = [
+            Head.of(target, 0, own.astype(float), np.full(len(own), -1), self.design.trainer)
+            for target, own in zip(self.design.targets, codes, strict=True)
+        ]
+        return [estimators.fit(self.design, VECTORS, head, seed=0) for head in heads]
+
+    def _logits(self, fitted: list[Any]) -> dict[str, Any]:
+        return {"logits": estimators.logits(fitted, self.design, VECTORS)}
+
+
+class SlideEncoderTrial(AggregatorTrial):
     """Runs a frozen slide encoder on made-up slides."""
 
     @cached_property

@@ -140,7 +140,9 @@ def _trial_type(spec: Spec) -> type[Trial]:
 
         if spec.slide_encoder:
             return fitted.SlideEncoderTrial
-        return aggregator.ModuleTrial if spec.build else fitted.EstimatorTrial
+        if spec.build:
+            return aggregator.ModuleTrial
+        return fitted.EstimatorTrial if spec.estimator else fitted.LinearTrial
     from histovault.plugin.checks.analysis import AnalysisTrial
 
     return AnalysisTrial
