@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import math
-import os
 import shlex
 import shutil
 import sys
@@ -33,8 +32,14 @@ SchedulerOption = Annotated[str | None, typer.Option(metavar="ADDRESS", help="Ru
 def command_name() -> str:
     """How to start histovault from this shell, in which its environment may not be active."""
     started_as = Path(sys.argv[0])
-    is_script = started_as.stem == "histovault" and not shutil.which("histovault")
-    return shlex.quote(os.path.relpath(started_as)) if is_script else "histovault"
+    if started_as.stem != "histovault" or shutil.which("histovault"):
+        return "histovault"
+    return shlex.quote(nearby(started_as))
+
+
+def nearby(path: Path) -> str:
+    """A path as one would type it: short if it is below the working folder."""
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
 
 
 def key_values(pairs: Sequence[str] | None, option: str) -> dict[str, str]:

@@ -1,6 +1,7 @@
 """The one object that users and the command line talk to."""
 
 from histovault.project.audits import AuditVerbs
+from histovault.project.demo import DemoVerbs
 from histovault.project.embedding import EmbeddingVerbs
 from histovault.project.features import FeatureVerbs
 from histovault.project.models import ModelVerbs
@@ -12,6 +13,7 @@ from histovault.project.training import TrainingVerbs
 
 
 class Project(
+    DemoVerbs,
     PredictionVerbs,
     TrainingVerbs,
     AuditVerbs,

@@ -1,0 +1,1 @@
+"""A first run on slides that are drawn on the spot."""
