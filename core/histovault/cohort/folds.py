@@ -93,7 +93,7 @@ def balanced_folds(
 def inner_parts(
     strata: np.ndarray, twins: np.ndarray, chosen: np.ndarray, random: np.random.Generator
 ) -> np.ndarray:
-    """The training patients in tenths, or fifths if they are few. Part 0, or those `chosen`, validates."""
+    """The training patients in ten parts, or five if few. Part 0 validates: the `chosen`, if any."""
     count = 10 if len(strata) >= 10 * VALIDATION_PATIENTS else 5
     if not chosen.any() or chosen.all():
         return balanced_folds(strata, twins, count, random)
@@ -107,8 +107,8 @@ def splits_of_column(column: pd.Series) -> Splits:
     names = sorted(column.unique(), key=lambda name: (len(name), name))
     if not 2 <= len(names) <= MOST_FOLDS:
         raise InputError(
-            f"'{column.name}' names {len(names):,} folds among these patients. Give --fold-column a column with "
-            f"2 to {MOST_FOLDS} values, or use --hold-out to keep its groups together in fewer folds."
+            f"'{column.name}' names {len(names):,} folds among these patients. Give --fold-column "
+            f"a column with 2 to {MOST_FOLDS} values, or use --hold-out to keep its groups together."
         )
     return Splits.of_folds(pd.Index(names).get_indexer(column), names)
 

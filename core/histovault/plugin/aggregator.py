@@ -94,6 +94,7 @@ class AggregatorSpec(Spec):
         slide_encoder: Makes a frozen, published module from the `Bags` of one slide to a (1, width) tensor.
             Its vectors are stored as a feature set, and the linear model is trained on them.
         remote_code: Whether `slide_encoder` runs its publisher's code, to which the user must agree.
+        gated: Whether its weights need an account that has accepted their terms.
     """
 
     build: Callable[[ModelShape, Mapping[str, Any]], nn.Module] | None = None
@@ -107,3 +108,4 @@ class AggregatorSpec(Spec):
     read_checkpoint: Callable[[Mapping[str, Tensor]], dict[str, Tensor]] | None = None
     slide_encoder: Callable[[ModelShape, Mapping[str, Any]], nn.Module] | None = None
     remote_code: bool = False
+    gated: bool = False

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +11,8 @@ from histovault.errors import InputError
 from histovault.plugin.aggregator import AggregatorSpec
 from histovault.plugin.catalogue import UNPACKAGED, Entry
 from histovault.project.audits import AuditVerbs
+from histovault.project.models import ModelVerbs
+from histovault.project.slide_vectors import SlideVectorVerbs
 from histovault.training.request import DEFAULT_AGGREGATOR, TrainOptions, several
 
 if TYPE_CHECKING:
@@ -20,9 +22,10 @@ if TYPE_CHECKING:
     from histovault_stores.recipe import Recipe
 
 CHECKPOINT_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".safetensors")
+logger = logging.getLogger(__name__)
 
 
-class TrainingVerbs(AuditVerbs):
+class TrainingVerbs(AuditVerbs, ModelVerbs, SlideVectorVerbs):
     """Training models."""
 
     def train(
@@ -93,34 +96,46 @@ class TrainingVerbs(AuditVerbs):
     def _learner(
         self, spec: AggregatorSpec, given: Mapping[str, Any], features: str, asked: TrainOptions
     ) -> Learner:
-        from histovault.training.planning import Learner, Seen
+        from histovault.training.planning import Learner
+        from histovault.training.slide_vectors import Seen, seen_by_source
 
-        learner = Learner(spec.name, spec, given, self.store.open(features))
-        if asked.init is not None:
-            start = self._start(asked.init, spec, learner.feature_set.recipe)
-            learner = replace(
-                learner, start=start, seen=(*learner.seen, Seen(start.name, start.patients, start.slides))
-            )
-        return learner
+        label = spec.name
+        if spec.slide_encoder:
+            features = self._slide_vectors(features, spec, given, asked)
+            given = {name: value for name, value in given.items() if name not in spec.settings}
+            spec = self.catalogue.aggregator("linear")
+        feature_set = self.store.open(features)
+        start = None if asked.init is None else self._start(asked.init, spec, feature_set.recipe)
+        seen = seen_by_source(feature_set), Seen(start.name, start.patients, start.slides) if start else None
+        return Learner(label, spec, given, feature_set, start, tuple(filter(None, seen)))
+
+    def _slide_vectors(
+        self, tiles: str, spec: AggregatorSpec, given: Mapping[str, Any], asked: TrainOptions
+    ) -> str:
+        own = {name: value for name, value in given.items() if name in spec.settings}
+        slides = self.aggregate(
+            tiles, aggregator=spec, settings=own, trust_remote_code=asked.trust_remote_code
+        )
+        for row in slides[slides["status"] == "failed"].itertuples():
+            logger.warning("'%s' made no vector of %s: %s", spec.name, row.slide, row.reason)
+        return slides.attrs["features"]
 
     def _start(self, init: Any, spec: AggregatorSpec, recipe: Recipe) -> Start:
         from histovault.training import pretrained
-        from histovault.training.saved import SavedModel
 
         if isinstance(init, Path) or Path(str(init)).suffix in CHECKPOINT_SUFFIXES:
             return pretrained.from_checkpoint(Path(init).expanduser(), spec, recipe.width)
         version = self.registry.resolve(str(init))
-        saved = SavedModel.load(version.folder, self.catalogue)
+        saved = self._saved_model(version)
         saved.check_recipe(recipe)
         return pretrained.from_model(str(version), saved, spec)
 
     def _trained(self, reference: str, plan: Plan, asked: TrainOptions) -> TrainedModel:
         from histovault.training.result import TrainedModel
-        from histovault.training.saved import SavedModel
 
         audit = self.audit(reference, seed=asked.seed) if asked.audit else None
         version = self.registry.resolve(reference)
-        saved = SavedModel.load(version.folder, self.catalogue)
+        saved = self._saved_model(version)
         return TrainedModel(
             version.name,
             version.number,

@@ -4,6 +4,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from histovault.training.scaling import principal_axes
+
+NOISY_VARIANCE = 0.5
 FEWEST_IN_LEVEL = 5
 HEAVIEST_WEIGHT = 5.0
 
@@ -45,11 +48,25 @@ def level_contrasts(groups: np.ndarray, levels: np.ndarray) -> np.ndarray:
     return contrasts[:, spread > 0] / spread[spread > 0]
 
 
-def confounder_directions(vectors: Tensor, contrasts: Tensor) -> Tensor:
-    """(width, directions), orthonormal: where the levels' mean vectors differ among patients of one label."""
-    directions, sizes, _ = torch.linalg.svd(vectors.T @ contrasts, full_matrices=False)
-    rank = int((sizes > 1e-3 * sizes[:1]).sum())
-    return directions[:, : min(rank, vectors.shape[1] // 2)].contiguous()
+def confounder_directions(vectors: Tensor, contrasts: Tensor, labels: Tensor) -> Tensor:
+    """(width, directions), orthonormal: where the levels' mean vectors differ among patients of one label.
+
+    The measured differences are noisy, and a model would hide a real one behind their noise. So they are
+    shrunk along the axes of little variance, except for what they share with the (patients, outputs) labels.
+    """
+    vectors = vectors - vectors.mean(0)
+    axes, variances = principal_axes(vectors)
+    offsets, of_labels = vectors.T @ contrasts, _span(vectors.T @ labels)
+    shared = of_labels @ (of_labels.T @ offsets)
+    trust = variances / (variances + NOISY_VARIANCE * variances.sum() / vectors.shape[1]).clamp(min=1e-30)
+    return _span(shared + (axes * trust) @ (axes.T @ (offsets - shared)))[
+        :, : vectors.shape[1] // 2
+    ].contiguous()
+
+
+def _span(columns: Tensor) -> Tensor:
+    directions, sizes, _ = torch.linalg.svd(columns, full_matrices=False)
+    return directions[:, sizes > 1e-3 * sizes[:1]]
 
 
 def dependence(logits: Tensor, groups: Tensor, contrasts: Tensor, weights: Tensor) -> Tensor:

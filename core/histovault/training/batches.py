@@ -114,7 +114,7 @@ class TileSampler:
         self.drawn.clear()
 
     def _neighbourhood(self, bag: Tiles) -> np.ndarray:
-        """The tiles nearest to a random one, in stored order. A scattered sample would lose the arrangement."""
+        """The tiles nearest to a random one, in stored order, which keeps their arrangement."""
         centre = self.random.integers(len(bag))
         if bag.places is None:
             distances = np.abs(np.arange(len(bag)) - centre)

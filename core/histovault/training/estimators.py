@@ -76,7 +76,7 @@ def load(data: bytes, design: Design) -> list[Any]:
 
 
 def _checked_types(data: bytes, design: Design) -> list[str]:
-    """What the file holds beyond skops' own list. The installed plugin says what is trusted, never the file."""
+    """The file's types beyond skops' own list. The installed plugin says which to trust, never the file."""
     import skops.io
 
     assert design.spec.estimator is not None

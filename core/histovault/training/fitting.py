@@ -18,7 +18,8 @@ from histovault.training.job import Job
 from histovault.training.losses import Head
 from histovault.training.pretrained import load_body
 from histovault.training.randomness import FoldRandomness
-from histovault.training.ridge import feature_scales, fit_ridge
+from histovault.training.ridge import fit_ridge
+from histovault.training.scaling import feature_scales
 
 SCALING_PATIENTS, SCALING_TILES = 256, 64
 INTERCEPT_PATIENTS = 1000
@@ -77,7 +78,9 @@ class _Fit:
         erase = design.trainer.erase and contrasts.numel() > 0
         means = _means(self.patients) if erase or design.pooled or design.linear_share else None
         if erase:
-            model.erased = confounder_directions(model.scale_(torch.tensor(means)), contrasts)
+            labels = torch.cat([head.indicators() for head in self.heads], dim=1)
+            labels = (labels - labels.nanmean(0)).nan_to_num()
+            model.erased = confounder_directions(model.scale_(torch.tensor(means)), contrasts, labels)
         if design.spec.estimator:
             vectors = model.scale_(torch.tensor(means)).numpy()
             model.estimators = [estimators.fit(design, vectors, head, self.seed) for head in self.heads]
@@ -125,7 +128,7 @@ class _Fit:
         held_out: Tensor | None,
         tick: Callable[[float], None],
     ) -> None:
-        """Train the network, weigh it against the linear model on the validation patients, and centre both."""
+        """Train the network, weigh it against the linear model on validation patients, and centre both."""
         with self.randomness.turn():
             network = self.design.build_network()
         if self.start is not None:

@@ -143,6 +143,6 @@ class FoldModel:
             except RuntimeError as error:
                 raise InputError(
                     f"The saved weights do not fit the installed '{design.spec.name}': "
-                    f"{' '.join(str(error).split())[:300]}. Install the plugin's version that trained the model."
+                    f"{' '.join(str(error).split())[:300]}. Install the version that trained the model."
                 ) from None
         return model

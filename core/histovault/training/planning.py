@@ -23,6 +23,7 @@ from histovault.training.job import Job
 from histovault.training.pretrained import Start, load_body
 from histovault.training.request import TrainOptions, several
 from histovault.training.settings import TrainerSettings, split_settings
+from histovault.training.slide_vectors import Seen
 from histovault.training.study import Study, contents, make_study, strata_of
 from histovault.training.targets import Target, class_target, survival_target
 from histovault_registry.names import check_model_name
@@ -31,15 +32,6 @@ from histovault_stores.feature_set import FeatureSet
 
 MOST_STRATA = 50
 logger = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Seen:
-    """Whom a model that this one builds on was trained on."""
-
-    model: str
-    patients: frozenset[str]
-    slides: frozenset[str]
 
 
 @dataclass(frozen=True, eq=False)
@@ -185,7 +177,8 @@ def _strata(study: Study, request: str) -> Iterator[tuple[str, Study]]:
     variable = _variable(study, request)
     if not 2 <= len(variable.level_names) <= MOST_STRATA:
         raise InputError(
-            f"'{variable.name}' has {len(variable.level_names):,} levels. Give --per a column with 2 to {MOST_STRATA}."
+            f"'{variable.name}' has {len(variable.level_names):,} levels. "
+            f"Give --per a column with 2 to {MOST_STRATA}."
         )
     for level, level_name in enumerate(variable.level_names):
         own = study.within(study.cohort.table.index[variable.levels == level])
@@ -237,8 +230,9 @@ def _check(design: Design, learner: Learner, records: Mapping[str, SlideRecord])
     if design.spec.needs_coordinates:
         if bare := [slide for slide, record in records.items() if not record.has_coordinates]:
             raise InputError(
-                f"'{design.spec.name}' needs the tiles' coordinates, and '{learner.feature_set.name}' has none for "
-                f"{listing(bare, 3)}. Import files that have them, or use another aggregator."
+                f"'{design.spec.name}' needs the tiles' coordinates, and '{learner.feature_set.name}' "
+                f"has none for {listing(bare, 3)}. "
+                "Import files that have them, or use another aggregator."
             )
         if unscaled := [slide for slide, record in records.items() if record.um_per_coordinate is None]:
             raise InputError(
@@ -247,6 +241,10 @@ def _check(design: Design, learner: Learner, records: Mapping[str, SlideRecord])
             )
     if design.has_network:
         network = design.build_network()
+        if any(weights.numel() == 0 for weights in network.parameters()):
+            raise InputError(
+                f"A layer of '{design.spec.name}' cannot be 0 wide. Change {dict(learner.given)}."
+            )
         if learner.start:
             load_body(network, learner.start)
     elif learner.start:

@@ -116,7 +116,7 @@ class TrainingResult(TrainedModel):
 
     @property
     def strata(self) -> pd.DataFrame:
-        """With `per`: each stratum's own model against the pooled one, on the stratum's patients and folds."""
+        """With `per`: each stratum's own model against the pooled one, on the same patients and folds."""
         by_name = {one.model: one for one in self.models}
         return pd.DataFrame(
             row for one in self.models if one.pooled_model for row in _against(one, by_name[one.pooled_model])

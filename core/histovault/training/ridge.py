@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from histovault.training.losses import Head
+from histovault.training.scaling import feature_scales, principal_axes
 
 PENALTIES = 10.0 ** np.arange(1.5, -4.1, -0.5)
 INNER_FOLDS = 5
@@ -24,17 +25,11 @@ class RidgeFit:
     held_out_logits: Tensor
 
 
-def feature_scales(vectors: Tensor) -> Tensor:
-    """What brings each feature to about unit variance, without blowing up those that hardly vary."""
-    variances = vectors.var(0, correction=0)
-    return (variances + 0.05 * variances.mean()).clamp(min=1e-30).rsqrt() * (variances > 0)
-
-
 def fit_ridge(vectors: Tensor, head: Head, inner_parts: np.ndarray) -> RidgeFit:
     """Walk from strong penalties to weak ones, fitting all inner folds and the final model as one problem."""
     head = replace(head, ranking=False)
     centre, scales = vectors.mean(0), feature_scales(vectors)
-    axes, variances = _principal_axes((vectors - centre) * scales)
+    axes, variances = principal_axes((vectors - centre) * scales)
     scores = (vectors - centre) * scales @ axes
     inner = torch.from_numpy(inner_parts % INNER_FOLDS)
     folds = min(INNER_FOLDS, -(-INNER_FOLDS * ENOUGH_HELD_OUT // len(vectors)))
@@ -55,14 +50,6 @@ def fit_ridge(vectors: Tensor, head: Head, inner_parts: np.ndarray) -> RidgeFit:
     _, best, bias, logits = min(path, key=lambda fit: fit[0])
     weight = scales[:, None] * (axes @ best)
     return RidgeFit(weight, bias - centre @ weight, logits[inner_parts == 0])
-
-
-def _principal_axes(vectors: Tensor) -> tuple[Tensor, Tensor]:
-    if len(vectors) < vectors.shape[1]:
-        _, sizes, axes = torch.linalg.svd(vectors.double(), full_matrices=False)
-        return axes.T.float(), (sizes.square() / len(vectors)).float()
-    variances, axes = torch.linalg.eigh((vectors.T @ vectors / len(vectors)).double())
-    return axes.float(), variances.clamp(min=0).float()
 
 
 def _solve(

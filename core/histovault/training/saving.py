@@ -117,7 +117,7 @@ def _facts(plan: Plan, folds: Sequence[FoldResult], options: TrainOptions, origi
         columns = slice(end - len(target.score_columns), end)
         own = [(fold.scores[:, columns], codes[rows]) for fold, rows in zip(folds, tests, strict=True)]
         metrics.append(fold_metrics(target, own, known(codes)[np.unique(np.concatenate(tests))].sum()))
-    overlaps = {seen.model: patients for seen in learner.seen if (patients := plan.overlap(seen))}
+    overlaps = {seen.name: patients for seen in learner.seen if (patients := plan.overlap(seen))}
     return {
         "format": FORMAT,
         "histovault": metadata.version("histovault"),

@@ -65,7 +65,7 @@ class TrainerSettings:
     averaging: float = 0.95
     standardise: bool = True
     linear_share: float = 0.0
-    reweight: bool = True
+    reweight: bool = False
     erase: bool = True
     dependence_penalty: float = 0.0
     precision: str = "auto"

@@ -1,17 +1,10 @@
 """The records of the built-in aggregators."""
 
-from pkgutil import resolve_name
-from typing import Any
-
 from histovault.plugin import AggregatorSpec, hookimpl
 from histovault_plugins.aggregators import literature
 
 ATTENTION_SETTINGS = {"hidden": 128, "attention_hidden": 64, "dropout": 0.25}
 ATTENTION_TRAINING = {"max_tiles": 512, "remembered_tiles": 64}
-
-
-def _lazy(name: str) -> Any:
-    return lambda *arguments: resolve_name(f"{__package__}.{name}")(*arguments)
 
 
 @hookimpl
@@ -20,7 +13,7 @@ def register_aggregators() -> list[AggregatorSpec]:
         AggregatorSpec(
             name="blend",
             summary="The default: abmil and linear together, weighed on validation patients",
-            build=_lazy("abmil:Abmil"),
+            build=literature.lazy("abmil:Abmil"),
             settings=ATTENTION_SETTINGS,
             training={**ATTENTION_TRAINING, "linear_share": 0.5},
         ),
@@ -30,7 +23,7 @@ def register_aggregators() -> list[AggregatorSpec]:
         AggregatorSpec(
             name="mlp",
             summary="One hidden layer on the mean vector, with a pairwise ranking loss",
-            build=_lazy("mlp:Mlp"),
+            build=literature.lazy("mlp:Mlp"),
             settings={"hidden": 0, "dropout": 0.25},
             training={"loss": "ranking", "batch_size": 128},
             pooled=True,
@@ -38,14 +31,14 @@ def register_aggregators() -> list[AggregatorSpec]:
         AggregatorSpec(
             name="abmil",
             summary="Gated attention pooling (Ilse 2018)",
-            build=_lazy("abmil:Abmil"),
+            build=literature.lazy("abmil:Abmil"),
             settings=ATTENTION_SETTINGS,
             training=ATTENTION_TRAINING,
         ),
         AggregatorSpec(
             name="clam",
             summary="Gated attention, single or per class, with an instance loss (Lu 2021)",
-            build=_lazy("clam:Clam"),
+            build=literature.lazy("clam:Clam"),
             settings={**ATTENTION_SETTINGS, "per_class": False, "instance_tiles": 8, "instance_weight": 0.3},
             training=ATTENTION_TRAINING,
         ),
