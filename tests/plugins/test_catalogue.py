@@ -33,21 +33,17 @@ BROKEN = {
 @pytest.fixture
 def install(tmp_path, monkeypatch):
     """Lays out a distribution as pip would."""
-    site, modules = tmp_path / "site", []
+    site = tmp_path / "site"
     site.mkdir()
     monkeypatch.syspath_prepend(site)
 
     def write(module, code):
-        modules.append(module)
         (site / f"{module}.py").write_text(HEADER + code)
         (record := site / f"{module}-2.5.dist-info").mkdir()
         (record / "METADATA").write_text(f"Name: {module}-pkg\nVersion: 2.5\nLicense-Expression: MIT\n")
         (record / "entry_points.txt").write_text(f"[histovault]\n{module} = {module}\n")
-        return site
 
-    yield write
-    for module in modules:
-        sys.modules.pop(module, None)
+    return write
 
 
 @pytest.mark.parametrize("fault", BROKEN)

@@ -11,7 +11,6 @@ from sklearn.linear_model import LogisticRegression
 from torch import nn
 
 from histovault import Project
-from histovault.cluster import connect
 from histovault.plugin import (
     AggregatorSpec,
     AnalysisSpec,
@@ -32,12 +31,6 @@ BUILT_INS = [
     for entry in Catalogue().entries.values()
     if entry.kind != "encoder" and entry.spec.name not in NEED_FILES and entry.origin.package == "histovault"
 ]
-
-
-@pytest.fixture(scope="module")
-def worker():
-    with connect(None, [{}]) as client:
-        yield client
 
 
 def test_every_built_in_passes(worker):

@@ -6,7 +6,8 @@ from typing import Any
 from histovault.plugin import AggregatorSpec
 
 
-def _lazy(name: str) -> Any:
+def lazy(name: str) -> Any:
+    """A function that imports `MODULE:NAME` of this package only when it is called."""
     return lambda *arguments: resolve_name(f"{__package__}.{name}")(*arguments)
 
 
@@ -14,20 +15,20 @@ SPECS = (
     AggregatorSpec(
         name="dsmil",
         summary="A critical tile, and attention by similarity to it (Li 2021)",
-        build=_lazy("dsmil:Dsmil"),
+        build=lazy("dsmil:Dsmil"),
         settings={"hidden": 128, "dropout": 0.25, "critical_weight": 0.5},
     ),
     AggregatorSpec(
         name="transmil",
         summary="Two Nyström attention layers with a convolutional position code between (Shao 2021)",
-        build=_lazy("transmil:TransMil"),
+        build=lazy("transmil:TransMil"),
         settings={"hidden": 128, "heads": 4, "landmarks": 128, "dropout": 0.1},
         spatial=True,
     ),
     AggregatorSpec(
         name="toad",
         summary="Attention pooling for each target, with sex as an input (Lu 2021)",
-        build=_lazy("toad:Toad"),
+        build=lazy("toad:Toad"),
         settings={"hidden": 128, "attention_hidden": 64, "dropout": 0.25},
         training={"max_tiles": 512, "remembered_tiles": 64},
         covariates=("sex",),
@@ -35,13 +36,14 @@ SPECS = (
     AggregatorSpec(
         name="tilewise",
         summary="A linear model on tiles, averaged over the patient (Fu 2020)",
-        build=_lazy("tilewise:Tilewise"),
+        build=lazy("tilewise:Tilewise"),
         settings={"tile_weight": 1.0},
+        training={"learning_rate": 0.01},
     ),
     AggregatorSpec(
         name="slidegraph",
         summary="EdgeConv layers on the Delaunay graph of the tiles (Lu 2022)",
-        build=_lazy("slidegraph:SlideGraph"),
+        build=lazy("slidegraph:SlideGraph"),
         settings={"hidden": 128, "layers": 2, "edge_um": 1000.0, "dropout": 0.25},
         training={"loss": "ranking"},
         needs_coordinates=True,
@@ -49,8 +51,8 @@ SPECS = (
     AggregatorSpec(
         name="chief",
         summary="Gated attention with organ text, instance and slide-contrast branches (Wang 2024)",
-        build=_lazy("chief:Chief"),
-        read_checkpoint=_lazy("chief:read_checkpoint"),
+        build=lazy("chief:Chief"),
+        read_checkpoint=lazy("chief:read_checkpoint"),
         settings={
             "hidden": 512,
             "attention_hidden": 256,
@@ -77,9 +79,10 @@ SPECS = (
         name="titan",
         summary="The published slide encoder on CONCH v1.5 tiles, then the linear model (Ding 2025)",
         licence="non-commercial",
-        slide_encoder=_lazy("titan:Titan"),
+        slide_encoder=lazy("titan:Titan"),
         settings={"source": "MahmoodLab/TITAN", "revision": "main", "most_tiles": 20_000},
         needs_coordinates=True,
         remote_code=True,
+        gated=True,
     ),
 )

@@ -68,7 +68,7 @@ class EstimatorTrial(AggregatorTrial):
     def _fit(self) -> list[Any]:
         codes = [VECTORS[:, 0] > 0, VECTORS[:, :3].argmax(1)]
         heads = [
-            Head.of(target, 0, own.astype(float), np.full(len(own), -1), self.design.trainer)
+            Head.of(target, 0, own.astype(float), np.empty((len(own), 0), int), self.design.trainer)
             for target, own in zip(self.design.targets, codes, strict=True)
         ]
         return [estimators.fit(self.design, VECTORS, head, seed=0) for head in heads]
