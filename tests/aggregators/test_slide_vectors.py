@@ -112,12 +112,13 @@ def test_titan_gets_one_slide_at_a_time_on_its_grid_and_feeds_the_linear_model(p
     assert found[:-3] == pytest.approx(2 * bag.features.astype(float).mean(0)[:-3], abs=4e-3)
     assert found[-3:].tolist() == [4, 3, 12]
 
-    fill(project, slides=[30], mpp=None)
+    project.store.open("tiles").write("s5", Bag(-bag.features))
     fill(project, slides=[31])
     asked["settings"]["most_tiles"] = 11
     slides = project.aggregate("tiles", **asked).set_index("slide")
-    assert list(slides.index[slides["status"] == "failed"]) == ["s30", "s31"]
-    assert "--slide-mpp" in slides["reason"]["s30"]
+    assert list(slides.index[slides["status"] == "failed"]) == ["s31", "s5"]
+    assert "--slide-mpp" in slides["reason"]["s5"]
+    assert "s5" not in project.store.open("tiles-titan")
     assert "most_tiles" in slides["reason"]["s31"]
 
 

@@ -42,7 +42,7 @@ def of_checkpoint(
 ) -> SlideEncoder:
     """An aggregator with the weights of a file, on the features as they are."""
     if not file.is_file():
-        raise InputError(f"There is no file {file}. Name the checkpoint of '{spec.name}' with --weights.")
+        raise InputError(f"There is no checkpoint {file}. Put it there, or name another to `aggregate`.")
     if spec.build is None:
         raise _no_embedding(spec.name)
     start, device = from_checkpoint(file, spec, tiles.width), choose_device("auto")

@@ -131,6 +131,9 @@ def write_vectors(
         old = stored.get(slide)
         if old and (old.stamp, old.fingerprint) == (record.features_digest, record.fingerprint):
             return "cached"
+        if old:
+            # Should the new one fail, the vector of the slide's former tiles must not stand in for it.
+            vectors.discard(slide)
         vector = np.empty((0, encoder.width))
         if record.tiles:
             if encoder.needs_coordinates and slide not in placed:

@@ -29,6 +29,8 @@ class Chief(nn.Module):
     def __init__(self, shape: ModelShape, settings: Mapping[str, Any]) -> None:
         super().__init__()
         hidden, narrow, dropout = settings["hidden"], settings["attention_hidden"], settings["dropout"]
+        if settings["temperature"] <= 0:
+            raise InputError("The setting 'temperature' of 'chief' must be above 0. Give a value like 0.1.")
         self.settings = dict(settings)
         self.project = projection(shape.width, hidden, dropout)
         self.attention = GatedAttention(hidden, narrow, 1, dropout)

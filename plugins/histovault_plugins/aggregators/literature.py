@@ -16,7 +16,8 @@ SPECS = (
         name="dsmil",
         summary="A critical tile, and attention by similarity to it (Li 2021)",
         build=lazy("dsmil:Dsmil"),
-        settings={"hidden": 128, "dropout": 0.25, "critical_weight": 0.5},
+        settings={"hidden": 64, "dropout": 0.25, "critical_weight": 0.5},
+        training={"learning_rate": 0.003},
     ),
     AggregatorSpec(
         name="transmil",

@@ -17,8 +17,8 @@ class TransMil(nn.Module):
     def __init__(self, shape: ModelShape, settings: Mapping[str, Any]) -> None:
         super().__init__()
         hidden = settings["hidden"]
-        if hidden % settings["heads"]:
-            raise InputError("The setting 'hidden' of 'transmil' must be a multiple of 'heads'.")
+        if min(hidden, settings["heads"], settings["landmarks"]) < 1 or hidden % settings["heads"]:
+            raise InputError("Give 'transmil' sizes of 1 or more, with 'hidden' a multiple of 'heads'.")
         self.landmarks = settings["landmarks"]
         self.project = nn.Sequential(nn.Linear(shape.width, hidden), nn.ReLU())
         self.class_token = nn.Parameter(torch.randn(1, 1, hidden) * 0.02)
