@@ -2,7 +2,7 @@
 
 from histovault.cohort.options import TableOptions
 from histovault.errors import DamagedError, InputError, PromotionRefused, RegistryError, StoreError
-from histovault.project.audit_tables import audit, compare, simulate
+from histovault.project.audit_tables import audit, compare, read_audit, simulate
 from histovault.project.facade import Project
 
 __all__ = [
@@ -15,5 +15,6 @@ __all__ = [
     "TableOptions",
     "audit",
     "compare",
+    "read_audit",
     "simulate",
 ]

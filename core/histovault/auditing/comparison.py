@@ -46,13 +46,13 @@ class Comparison:
         difference = self.table["difference"].dropna()
         if len(self.table) > 1:
             return (
-                f"The first model is ahead on {(difference > 0).sum()} of {len(difference)} targets, by a median "
-                f"of {difference.median():+.3f} (Wilcoxon signed-rank p = {self.wilcoxon_p:.2g})."
+                f"The first model is ahead on {(difference > 0).sum()} of {len(difference)} targets, by a "
+                f"median of {difference.median():+.3f} (Wilcoxon signed-rank p = {self.wilcoxon_p:.2g})."
             )
         row = self.table.iloc[0]
         return (
-            f"First less second: {row['difference']:+.3f} (95% interval {row['low']:+.3f} to {row['high']:+.3f}, "
-            f"DeLong p = {row['p_delong']:.2g}) on {row['n']:,} shared patients."
+            f"First less second: {row['difference']:+.3f} (95% interval {row['low']:+.3f} to "
+            f"{row['high']:+.3f}, DeLong p = {row['p_delong']:.2g}) on {row['n']:,} shared patients."
         )
 
     def __repr__(self) -> str:

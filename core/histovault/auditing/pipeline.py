@@ -11,6 +11,7 @@ from histovault.auditing.result import FINDING_COLUMNS, STRATUM_COLUMNS, AuditRe
 from histovault.auditing.runner import TargetAudit
 from histovault.auditing.subject import Subject
 from histovault.auditing.variables import TMB_CUT, Variable, check_levels, split_request, variable_of
+from histovault.cohort.cells import TEXT
 from histovault.errors import InputError
 from histovault.plugin.analysis import Target
 from histovault.progress import progress
@@ -54,7 +55,7 @@ def _table(rows: Sequence[dict[str, Any]], columns: str) -> pd.DataFrame:
     table = pd.DataFrame(
         rows, columns=list(dict.fromkeys([*columns.split(), *(key for row in rows for key in row)]))
     )
-    return table.astype({"class": "str", "cut": "str"}).mask(table.isna())
+    return table.astype({"class": TEXT, "cut": TEXT})
 
 
 def _plans(subject: Subject, request: Request) -> list[list[tuple[Variable, bool]]]:

@@ -40,7 +40,8 @@ def read_predictions(
         folds = cohort.column(columns.fold.replace("{label}", truth.name)) if columns.fold else None
         targets.append(scored_target(truth, own, folds, cohort, settings))
     source = "a table of predictions" if isinstance(table, pd.DataFrame) else Path(table).name
-    return Subject(source, cohort, targets)
+    remarks = [] if cohort.has_ids else ["The table names no patients, so each row was taken to be one."]
+    return Subject(source, cohort, targets, remarks=remarks)
 
 
 def _score_columns(table: TableSource, columns: Columns) -> dict[str, tuple[str, ...]]:
@@ -87,8 +88,8 @@ def _truth(cohort: Cohort, label: str, score_count: int, columns: Columns) -> Tr
         )
     if (kind == "classes") != (score_count > 1):
         raise InputError(
-            f"'{name}' has {column.nunique()} classes and {score_count} score columns. Give one --score for each of "
-            "three or more classes, or a single one and its class with --positive."
+            f"'{name}' has {column.nunique()} classes and {score_count} score columns. Give one --score "
+            "for each of three or more classes, or a single one and its class with --positive."
         )
     read = labels.binary(column, columns.positive) if kind == "binary" else labels.classes(column)
     return Truth(
@@ -110,7 +111,7 @@ def _in_class_order(scores: list[str], truth: Truth) -> list[str]:
             by_class[max(ending, key=len)].append(score)
     if unclear := [name for name, own in by_class.items() if len(own) != 1]:
         raise InputError(
-            f"It is not clear which of {listing(scores)} scores the class {listing(unclear)} of '{truth.name}'. "
+            f"It is not clear which of {listing(scores)} scores the class {listing(unclear)}. "
             f"End each score's name with its class, as in 'P_{truth.name}_{unclear[0]}'."
         )
     if unused := set(scores).difference(*by_class.values()):

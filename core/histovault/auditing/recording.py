@@ -18,7 +18,7 @@ def record_of(result: AuditResult, trained: Subject) -> AuditRecord:
     subject = result.subject
     targets = dict.fromkeys([*trained.targets, *subject.targets])
     required = [(target.name, variable.name) for target in targets for variable in automatic(target)]
-    rows = result.findings.fillna({"class": "", "unjudged_strata": 0, "failed": False})
+    rows = result.findings.fillna({"class": "", "unjudged_strata": 0})
     findings = [
         Finding(
             target=row["target"],

@@ -109,7 +109,7 @@ class AuditResult:
         """Write the HTML report, with its tables as CSV and its figures as SVG.
 
         Args:
-            path: A folder, which gets `report.html`; or `NAME.html`, which gets a folder `NAME_files` beside it.
+            path: A folder, which gets `report.html`; or `NAME.html`, with the rest in `NAME_files`.
 
         Returns:
             The HTML file. It needs none of the others.

@@ -155,6 +155,7 @@ class TargetAudit:
                 "verdict": said.verdict,
                 "reason": _reason(name, said),
                 "decides": True,
+                "failed": False,
                 "levels": 0,
             }
             for name, said in self._whole.opinions
@@ -205,7 +206,7 @@ class TargetAudit:
             self.failures.append(sentence)
 
     def _drop_chance_opinions(self, family: Collection[_Finding]) -> None:
-        """Make clear the verdicts whose p-values do not survive correction. An undefined one rules out nothing."""
+        """Make clear the verdicts whose p-values do not survive correction."""
         tests = defaultdict(list)
         for finding in family:
             for index, (name, evidence) in enumerate(finding.opinions):

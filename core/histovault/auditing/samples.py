@@ -11,7 +11,7 @@ from histovault.plugin.analysis import AuditSettings, Case, Target
 
 
 def sample_inputs(scope: str) -> list[Case | Target]:
-    """Binary, multi-class and survival targets; as cases, by sites (one of a single patient) and by a number."""
+    """Binary, multi-class and survival targets; as cases, by sites (one of one patient) and by age."""
     random, n = np.random.default_rng(0), 120
     label, kind = random.integers(2, size=n), random.integers(3, size=n)
     table = pd.DataFrame(

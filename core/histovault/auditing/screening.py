@@ -28,7 +28,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Flags:
-    """The two-valued columns of a cohort as 1, 0 and NaN, what 1 stands for in each, and the other columns."""
+    """A cohort's two-valued columns as 1, 0 and NaN, what 1 stands for in each, and the other columns."""
 
     values: pd.DataFrame
     positives: dict[str, str]
@@ -37,7 +37,7 @@ class Flags:
 
 
 def flags_of(table: pd.DataFrame) -> Flags:
-    """Where words do not say which of two values is positive, it is the later one, and the result names it."""
+    """Where words do not say which of two values is positive, it is the later one. Results name it."""
     values, positives, guessed, others = {}, {}, set(), []
     for variable in candidates(table):
         if len(variable.level_names) > 2 or role_of(variable.name) in DEMOGRAPHIC:
@@ -99,8 +99,8 @@ def association_changes(one: Flags, other: Flags) -> pd.DataFrame:
     table = here[["first", "second", "n", "log2_odds"]].assign(
         n_other=there["n"], log2_odds_other=there["log2_odds"]
     )
-    table["change"] = table["log2_odds_other"] - table["log2_odds"]
-    p = odds_change_test(here[CELLS].to_numpy().T, there[CELLS].to_numpy().T)
+    change, p = odds_change_test(here[CELLS].to_numpy().T, there[CELLS].to_numpy().T)
+    table["change"] = np.where(here["log2_odds"].isna() | there["log2_odds"].isna(), np.nan, change)
     return _corrected(table, np.where(table["change"].isna(), np.nan, p))
 
 
@@ -160,7 +160,8 @@ class ScreenResult:
         """The screen in words."""
         linked = self.pairs[self.pairs["q"] < ALPHA]
         said = [
-            f"Labels: {len(self.labels):,} in {self.patients:,} patients. Linked pairs: {len(linked):,} of {len(self.pairs):,}."
+            f"Labels: {len(self.labels):,} in {self.patients:,} patients. "
+            f"Linked pairs: {len(linked):,} of {len(self.pairs):,}."
         ]
         found = {
             "These occur together": (linked[linked["log2_odds"] > 0], "and"),

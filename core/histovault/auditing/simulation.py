@@ -21,7 +21,7 @@ IDEAL_SEPARATION = 1.5
 WEAK_SEPARATION = 0.8
 FOLDS = 4
 FEATURES = 32
-SCENARIOS = ("ideal", "tied", "shortcut", "offset", "trained", "trained-by-site")
+SCENARIOS = ("ideal", "tied", "shortcut", "offset", "offset-by-level", "trained", "trained-by-site")
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,7 +46,7 @@ class Simulation:
     """Shares of the trials.
 
     Attributes:
-        verdicts: For each scenario, how often the dependence test rejects, and how often each verdict is given.
+        verdicts: For each scenario, how often the dependence test rejects, and each verdict is given.
         strata: For each scenario and stratum, how often each permutation test rejects, before correction.
     """
 
@@ -106,6 +106,9 @@ def _trial(
             variable,
         )
     if scenario == "offset":
+        levels, count = np.arange(len(noise)) % 2, 2
+        variable = Variable("site", "", levels, ("one", "other"))
+    if scenario.startswith("offset"):
         unrelated = Variable(variable.name, "", random.permutation(levels), variable.level_names)
         moved = random.permutation(count) < count // 2
         return WEAK_SEPARATION * (signal + 0.5 * moved[unrelated.levels]) + noise, None, unrelated

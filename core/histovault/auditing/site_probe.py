@@ -49,9 +49,9 @@ class SiteProbe:
 
     def __str__(self) -> str:
         return (
-            f"From the features '{self.features}', a linear model names the {self.column} of {self.accuracy:.0%} of "
-            f"{self.patients:,} patients, among {len(self.sites)} sites; naming the largest would give "
-            f"{self.largest_share:.0%}."
+            f"From the features '{self.features}', a linear model names the {self.column} of "
+            f"{self.accuracy:.0%} of {self.patients:,} patients, among {len(self.sites)} sites; naming the "
+            f"largest would give {self.largest_share:.0%}."
         )
 
 

@@ -13,6 +13,7 @@ from histovault.auditing.runner import Exhibit
 from histovault.cohort.cohort import Cohort
 from histovault.errors import InputError
 from histovault.plugin.analysis import AuditSettings, Target
+from histovault.stats.ranking import tiers
 
 MOST_PATIENTS = 1_000_000
 
@@ -54,7 +55,7 @@ def scored_target(
     settings: AuditSettings,
     unscored_because: pd.Series | None = None,
 ) -> Target:
-    """The patients who have a label and scores, with the others kept as lost. Tables are indexed by patient."""
+    """The patients who have a label and scores, with the others as lost. Tables are by patient."""
     table = cohort.table.drop(columns=[*truth.columns, *scores.columns], errors="ignore")
     if len(table) > MOST_PATIENTS:
         raise InputError(
@@ -64,11 +65,12 @@ def scored_target(
     labelled, scored = ~np.isnan(truth.labels), ~np.isnan(values).any(axis=1)
     kept = labelled & scored
     labels = truth.labels[kept].astype(np.int64 if truth.task == "multiclass" else bool)
-    if not (labels.any() if truth.task == "survival" else len(np.unique(labels)) > 1):
-        lacking = "an event" if truth.task == "survival" else "two classes"
+    times = None if truth.times is None else read_only(truth.times[kept])
+    if not (len(np.unique(labels)) > 1 if times is None else tiers(labels, times).any()):
+        lacking = "two classes" if times is None else "an event that anyone outlived"
         raise InputError(
-            f"The {kept.sum():,} patients of {cohort.source} with both a score and '{truth.name}' lack {lacking}, "
-            "so there is nothing to audit. Check the columns, and that the tables name the same patients."
+            f"The {kept.sum():,} patients of {cohort.source} with both a score and '{truth.name}' lack "
+            f"{lacking}. Check the columns, and that the tables name the same patients."
         )
     because = pd.Series(np.where(labelled, "no score", "no label or score"), table.index, object)
     if unscored_because is not None:
@@ -84,7 +86,7 @@ def scored_target(
         scores=read_only(values[kept] if truth.task == "multiclass" else values[kept, 0]),
         labels=read_only(labels),
         classes=truth.classes,
-        times=None if truth.times is None else read_only(truth.times[kept]),
+        times=times,
         folds=None if folds is None else read_only(_fold_codes(folds.reindex(table.index)[kept])),
         covariates=table[kept].drop(columns=[] if folds is None else [folds.name], errors="ignore"),
         lost=lost,

@@ -63,18 +63,21 @@ def variable_of(column: pd.Series, cut: str = "") -> Variable:
         top = np.nanmax(numbers)
         cuts = quartiles[quartiles < top].tolist() or [numbers[numbers < top].max()]
         return Variable(name, cut, *_ranges(numbers, cuts), numbers)
-    if len(distinct) < 2:
-        return Variable(name, cut, codes, tuple(distinct))
-    classes = labels.classes(pd.Series(distinct))
-    return Variable(name, cut, np.append(classes.values.to_numpy(int), -1)[codes], classes.classes)
+    names = (
+        sorted(distinct, key=str.casefold)
+        if len(distinct) <= 2
+        else labels.classes(pd.Series(distinct)).classes
+    )
+    places = {level: place for place, level in enumerate(names)}
+    return Variable(name, cut, np.array([*map(places.get, distinct), -1])[codes], tuple(names))
 
 
 def check_levels(variable: Variable) -> Variable:
     """Refuse a variable with more levels than an audit can hold."""
     if len(variable.level_names) > MOST_LEVELS:
         raise InputError(
-            f"'{variable.name}' has {len(variable.level_names):,} different values, and an audit takes at most "
-            f"{MOST_LEVELS:,}. Merge them into groups, or name other columns with --by."
+            f"'{variable.name}' has {len(variable.level_names):,} different values, and an audit takes "
+            f"at most {MOST_LEVELS:,}. Merge them into groups, or name other columns with --by."
         )
     return variable
 

@@ -64,15 +64,17 @@ def _doubts(finding: Row, task: str, settings: AuditSettings) -> list[str]:
         finding["n"] - (0 if task == "survival" else finding["positives"]),
     )
     if finding["levels"] < 2:
-        return [f"{by} has {'a single value' if finding['n'] else 'no values'} among these patients."]
+        return [f"These patients have {'a single value' if finding['n'] else 'no values'} of {by}."]
     if cannot_be_told_apart(finding, settings):
-        return [f"{by} and {target} cannot be told apart: nearly every level of {by} holds a single class."]
+        return [
+            f"Here {by} and {target} cannot be told apart: nearly every level of {by} holds a single class."
+        ]
     if min(positives, others) < settings.smallest_class:
         kind = "events" if task == "survival" else "patients of one class"
-        return [f"With {min(positives, others)} {kind} whose {by} is known, there is too little to judge."]
+        return [f"Too few {kind} ({min(positives, others)}) have a known {by} to judge by."]
     if finding["within_folds"] and isnan(finding.get("p", nan)):
         return [
-            f"{by} does not vary within folds, so its effect cannot be told from that of the folds' models."
+            f"Within folds {by} does not vary, so its effect cannot be told from that of the folds' models."
         ]
     if isnan(finding.get("gap", nan)) or isnan(low):
         return [f"The {metric} within the levels of {by} is undefined."]

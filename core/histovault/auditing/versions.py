@@ -25,7 +25,8 @@ def own_patients(
     """The out-of-fold scores, with the training cohort or one that has more columns."""
     cohort = model.cohort if cohort is None else cohort
     because = model.lost.set_index("patient")["reason"]
-    folds = model.predictions["fold"].rename(None)
+    # Named after the user's own column of folds, if there is one, which is then no candidate.
+    folds = model.predictions["fold"].rename(model.facts["fold_scheme"].removeprefix("column "))
     targets = [
         scored_target(
             _truth(target, model.cohort),
@@ -57,12 +58,13 @@ def given_patients(
                 f"The new patients of {given.source} need features. Name their set with --features."
             )
         return with_shift(_new_patients(trained.title, model, given, feature_set, settings), trained)
-    joined = load_cohort([model.cohort, *tables], options)
-    if strangers := _strangers(model, joined, given, feature_set):
+    own = {*model.cohort.table.index, *model.slides["slide"]}
+    joined = load_cohort([model.cohort, *tables], options) if own.intersection(overlap) else None
+    if joined is None or _brings_strangers(model, joined, given, feature_set):
         raise InputError(
-            f"{given.source} is no external cohort: the model was trained on {len(overlap):,} of its patients "
-            f"({listing(overlap, 3)}), and it also has new patients or slides ({listing(strangers, 3)}). Remove the "
-            "training patients to validate on the others, or keep only them to audit by new columns."
+            f"{given.source} is no external cohort: the model was trained on {len(overlap):,} of its "
+            f"patients ({listing(overlap, 3)}), and it has other patients or slides too. Remove the training "
+            "patients to validate on the others, or keep only them and their slides to audit by new columns."
         )
     for target in model.targets:
         for column in target.label_columns:
@@ -70,13 +72,19 @@ def given_patients(
     return own_patients(trained.title, model, settings, joined.subset(model.cohort.table.index))
 
 
-def _strangers(model: SavedModel, joined: Cohort, given: Cohort, feature_set: FeatureSet | None) -> list[str]:
-    """The patients and slides of a table that could be scored, and that training did not know of."""
+def _brings_strangers(
+    model: SavedModel, joined: Cohort, given: Cohort, feature_set: FeatureSet | None
+) -> bool:
+    """Whether a table has patients or slides that training did not know of, and that matter.
+
+    A clinical table often covers more patients than have slides, and those do not.
+    """
     stored = SlideIndex([] if feature_set is None else feature_set.slides())
     trained = SlideIndex(slide for slides in model.cohort.slides.values() for slide in slides)
     new = [patient for patient in joined.table.index if patient not in model.cohort.slides]
     listed = [slide for slides in given.slides.values() for slide in slides if not trained.find(slide)]
-    return [name for name in dict.fromkeys([*new, *listed]) if stored.find(name)]
+    has_new_columns = len(joined.table.columns) > len(model.cohort.table.columns)
+    return any(map(stored.find, [*new, *listed])) or (bool(new) and not has_new_columns)
 
 
 def _new_patients(
@@ -96,8 +104,8 @@ def _new_patients(
     }
     if seen := [slide for slide, own in marks.items() if own & model.seen_slides]:
         raise InputError(
-            f"{cohort.source} is no external cohort: the model was trained on {len(seen):,} of its slides under "
-            f"other patients' ids ({listing(seen, 5)}). Remove these slides from the table."
+            f"{cohort.source} is no external cohort: the model was trained on {len(seen):,} of its slides "
+            f"under other patients' ids ({listing(seen, 5)}). Remove these slides from the table."
         )
     bags = {
         patient: usable

@@ -10,6 +10,7 @@ from histovault.auditing.variables import AS_LEVELS
 from histovault.auditing.verdict import Row, cannot_be_told_apart, metric_name
 from histovault.errors import listing
 from histovault.plugin.analysis import VERDICTS, AuditSettings
+from histovault.stats.roles import role_of
 
 NOTHING_TO_TEST = (
     "There was nothing to test against. Add columns such as site or grade, or name some with --by."
@@ -27,6 +28,7 @@ class Line:
     decides: bool
     figures: str
     reason: str
+    entangled: bool
     rows: list[dict[str, Any]]
     strata: list[dict[str, Any]]
 
@@ -37,7 +39,7 @@ class Line:
 
     def __str__(self) -> str:
         verdict = self.verdict if self.decides else f"{self.verdict}, but a near-synonym that decides nothing"
-        return f"{self.target} by {self.name} ({verdict}): {self.figures} {self.reason}".strip()
+        return f"{self.target} by {self.name} ({verdict}): {f'{self.figures} {self.reason}'.strip()}"
 
 
 def worst(verdicts: list[str]) -> str:
@@ -66,18 +68,26 @@ def lines_of(
     for key, rows in _by_variable(findings).items():
         target, by, cut = key
         levels = strata_of.get(key, [])
+        entangled = 2 * sum(cannot_be_told_apart(row, settings) for row in rows) > len(rows)
         verdict = worst([row["verdict"] for row in rows])
         if len(rows) > 1:
             figures, reason = _over_classes(rows, levels, verdict, settings)
         else:
             figures, reason = _figures(rows[0], levels), rows[0]["reason"]
-        lines.append(Line(target, by, cut, verdict, bool(rows[0]["decides"]), figures, reason, rows, levels))
+        lines.append(
+            Line(target, by, cut, verdict, bool(rows[0]["decides"]), figures, reason, entangled, rows, levels)
+        )
 
     def gravity(line: Line) -> tuple[Any, ...]:
         loss = max(
             (row["auroc"] - row["adjusted_auroc"] for row in line.rows if row["overlap"] > 0), default=0
         )
-        return list(tasks).index(line.target), not line.decides, -VERDICTS.index(line.verdict), -loss
+        return (
+            list(tasks).index(line.target),
+            not line.decides,
+            -VERDICTS.index(line.verdict),
+            -round(loss, 2),
+        )
 
     return sorted(lines, key=gravity)
 
@@ -86,7 +96,7 @@ def _alike(by: str, strata: list[dict[str, Any]]) -> str:
     levels = {stratum["level"].casefold() for stratum in strata}
     if any(level.startswith("<=") for level in levels):
         return f"similar {by}"
-    is_status = bool(levels & {"0", "false", "no", "negative", "wt"}) and len(levels) == 2
+    is_status = bool(levels & {"0", "false", "no", "negative", "wt"}) and len(levels) == 2 and not role_of(by)
     return f"the same {by}{' status' if is_status and 'status' not in by.casefold() else ''}"
 
 
@@ -113,8 +123,8 @@ def _over_classes(
     reasons = []
     if entangled:
         reasons.append(
-            f"{by} and {target} cannot be told apart for {entangled} of {len(rows)} classes: nearly every level of "
-            f"{by} holds a single class, so a model that only recognised {by} would score as well."
+            f"Here {by} and {target} cannot be told apart for {entangled} of {len(rows)} classes: nearly "
+            f"every level holds a single class, so a model that only recognised {by} would score as well."
         )
     named = [row for row in rows if row["verdict"] == verdict != "clear"]
     if rest := [row for row in named if verdict == "confounded" or not cannot_be_told_apart(row, settings)]:
@@ -149,7 +159,9 @@ def verdict_sentence(lines: list[Line]) -> str:
         if names := list(
             dict.fromkeys(line.by for line in lines if line.decides and line.verdict == verdict)
         ):
-            parts.append(f"{phrase} {listing(names, 12)}.")
+            parts.append(f"{phrase} {listing(names, 50)}.")
+    if entangled := [line.by for line in lines if line.decides and line.entangled]:
+        parts.append(f"In this cohort, {lines[0].target} cannot be told apart from {listing(entangled)}.")
     if not any(line.decides and line.rows[0]["levels"] for line in lines):
         parts.append(NOTHING_TO_TEST)
     elif all(line.verdict == "clear" for line in lines if line.decides):

@@ -178,7 +178,11 @@ def simulate(
     ] = None,
     scenario: Annotated[
         list[str] | None,
-        _columns("--scenario", "ideal, tied, shortcut, offset, trained or trained-by-site.", "NAME"),
+        _columns(
+            "--scenario",
+            "ideal, tied, shortcut, offset, offset-by-level, trained or trained-by-site.",
+            "NAME",
+        ),
     ] = None,
     trials: Annotated[int, typer.Option(help="Audits for each scenario.")] = 300,
     positive: PositiveOption = None,

@@ -16,6 +16,7 @@ from histovault.plugin.catalogue import Catalogue
 if TYPE_CHECKING:
     from histovault.auditing.comparison import Comparison
     from histovault.auditing.result import AuditResult
+    from histovault.auditing.saving import SavedAudit
     from histovault.auditing.simulation import Simulation
     from histovault.cohort.tables import TableSource
 
@@ -78,6 +79,17 @@ def audit(
     return result
 
 
+def read_audit(path: str | os.PathLike[str]) -> SavedAudit:
+    """Read back the verdict and tables of an audit whose report was written.
+
+    Args:
+        path: The report, its folder, or its `audit.json`.
+    """
+    from histovault.auditing.saving import load_audit
+
+    return load_audit(path)
+
+
 def compare(
     first: TableSource,
     second: TableSource | None = None,
@@ -110,7 +122,7 @@ def compare(
         seed: Fixes them.
 
     Returns:
-        DeLong's test and a paired bootstrap for each target, and Wilcoxon's signed-rank test over the targets.
+        DeLong's test and a paired bootstrap for each target, and Wilcoxon's signed-rank test over them.
     """
     from histovault.auditing.comparison import compare_scores, pair_up
     from histovault.auditing.predictions import read_predictions
@@ -151,7 +163,8 @@ def simulate(
         positive: The positive class, or the value that means an event.
         time: For survival, the follow-up time.
         event: For survival, whether the event happened.
-        scenarios: Some of `ideal`, `tied`, `shortcut`, `offset`, `trained` and `trained-by-site`.
+        scenarios: Some of `ideal`, `tied`, `shortcut`, `offset`, `offset-by-level`, `trained` and
+            `trained-by-site`.
         trials: Audits for each scenario.
         table_options: What the defaults cannot know about the tables.
         **settings: As for `audit`.

@@ -1,15 +1,12 @@
 """The audit's report."""
 
-import json
 import os
-from dataclasses import asdict
 from pathlib import Path
 
 from histovault.auditing.result import AuditResult
+from histovault.auditing.saving import save_audit
 from histovault.reports.audit_sections import Chapter, findings_map
 from histovault.reports.bundle import Bundle
-
-FORMAT_VERSION = 1
 
 
 def write_audit(result: AuditResult, path: str | os.PathLike[str]) -> Path:
@@ -18,21 +15,7 @@ def write_audit(result: AuditResult, path: str | os.PathLike[str]) -> Path:
     tables = {"findings": result.findings, "strata": result.strata, "metrics": result.metrics}
     for title, table in [*tables.items(), *result.tables.items()]:
         bundle.table(title, table)
-    document = {
-        "format": FORMAT_VERSION,
-        "subject": result.subject.title,
-        "verdict": result.verdict,
-        "external": result.subject.external,
-        "settings": asdict(result.settings),
-        "analyses": result.analyses,
-        "failures": result.failures,
-        "cautions": result.cautions,
-        **{
-            name: json.loads(table.to_json(orient="records", double_precision=15))
-            for name, table in tables.items()
-        },
-    }
-    (bundle.folder / "audit.json").write_text(json.dumps(document, default=str), encoding="utf-8")
+    save_audit(result, bundle.folder)
     return bundle.finish(
         "audit.html",
         title=f"Audit of {result.subject.title}",

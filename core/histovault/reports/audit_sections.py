@@ -93,7 +93,7 @@ class Chapter:
         ]
 
     def forests(self, line: Line) -> Iterator[tuple[Row, Markup, list[Row]]]:
-        """The finding, its forest and the strata in it; of many classes, for the first that are confounded."""
+        """The finding, its forest and the strata in it; of many classes, for the first confounded ones."""
         rows = (
             [row for row in line.rows if row["verdict"] == "confounded"][:3] if self.by_class else line.rows
         )
@@ -131,7 +131,7 @@ class Chapter:
         return [self._figure("doughnuts", canvas) for canvas in figures]
 
     def curves(self, line: Line | None = None) -> list[Markup]:
-        """ROC and calibration curves of all patients, or of a grave variable's largest strata with their scores."""
+        """ROC and calibration curves of all patients, or of a grave variable's largest strata."""
         if self.target.task != "binary" or (line and line not in self.tested[:VARIABLES_WITH_CURVES]):
             return []
         scores, labels = self.target.scores, self.target.labels

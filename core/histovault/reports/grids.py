@@ -64,7 +64,7 @@ def most_linked(pairs: pd.DataFrame, names: Sequence[str]) -> list[str]:
 
 
 def odds_map(pairs: pd.DataFrame, column: str, shares: pd.Series, alpha: float) -> Canvas:
-    """The heat map of Dawood et al.: log₂ odds of the labels in `shares`, under bars of how common each is."""
+    """The heat map of Dawood et al.: log₂ odds of the labels in `shares`, and how common each is."""
     names = pd.Index(shares.index)
     first, second = names.get_indexer(pairs["first"]), names.get_indexer(pairs["second"])
     shown = (first >= 0) & (second >= 0)

@@ -33,6 +33,10 @@ def _printable(text: str) -> str:
     return "".join(letter if letter.isprintable() else " " for letter in text)
 
 
+def _attribute(value: float | str) -> str:
+    return escape(value) if isinstance(value, str) else f"{round(value, 2):g}"
+
+
 def scale(low: float, high: float, start_px: float, end_px: float) -> Scale:
     """From values, cut to their range, to pixels."""
     return lambda value: start_px + (min(max(value, low), high) - low) / (high - low) * (end_px - start_px)
@@ -61,8 +65,7 @@ class Canvas:
     def add(self, tag: str, content: str = "", hint: str = "", **attributes: float | str) -> None:
         """Any element. The hint shows under the pointer."""
         pairs = "".join(
-            f' {key.replace("_", "-")}="{escape(value) if isinstance(value, str) else f"{round(value, 2):g}"}"'
-            for key, value in attributes.items()
+            f' {key.replace("_", "-")}="{_attribute(value)}"' for key, value in attributes.items()
         )
         title = f"<title>{escape(_printable(hint))}</title>" if hint else ""
         self._parts.append(f"<{tag}{pairs}>{escape(_printable(content))}{title}</{tag}>")
@@ -102,6 +105,7 @@ class Canvas:
             self.text(x, y, f"{value + 0.0:g}", anchor, fill=MUTED, font_size=11)
 
     def __str__(self) -> str:
-        size = f'width="{self.width:.0f}" height="{self.height:.0f}" viewBox="0 0 {self.width:.0f} {self.height:.0f}"'
+        width, height = round(self.width), round(self.height)
+        size = f'width="{width}" height="{height}" viewBox="0 0 {width} {height}"'
         font = f'font-family="Helvetica, Arial, sans-serif" font-size="{FONT_PX}" fill="{INK}"'
         return f'<svg xmlns="http://www.w3.org/2000/svg" {size} {font}>{"".join(self._parts)}</svg>'

@@ -60,12 +60,12 @@ def _tail_sum(term: np.ndarray, cells: np.ndarray) -> np.ndarray:
     return sums
 
 
-def odds_change_test(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """Woolf's test, with half a patient added to each cell, that two cohorts have the same odds ratio."""
+def odds_change_test(first: np.ndarray, second: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The change in log₂ odds between two cohorts and Woolf's p-value, with a half added to each cell."""
     signs = np.array([1, -1, -1, 1])
-    change = signs @ (np.log(first + 0.5) - np.log(second + 0.5))
+    change = signs @ (np.log(second + 0.5) - np.log(first + 0.5))
     error = np.sqrt((1 / (first + 0.5) + 1 / (second + 0.5)).sum(axis=0))
-    return 2 * special.ndtr(-np.abs(change) / error)
+    return change / np.log(2), 2 * special.ndtr(-np.abs(change) / error)
 
 
 def independence_test(first: np.ndarray, second: np.ndarray) -> float:

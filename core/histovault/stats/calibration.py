@@ -12,7 +12,7 @@ LONGEST_STEP = 2.0
 
 
 class Calibration(NamedTuple):
-    """For each group: the share of positives, the mean probability, the slope (ideally 1), the Brier score."""
+    """Each group's share of positives, mean probability, slope (ideally 1) and Brier score."""
 
     observed: np.ndarray
     expected: np.ndarray

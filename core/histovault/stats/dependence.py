@@ -4,7 +4,7 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
-from histovault.stats.testing import ChiSquare, count_table, crossed, pseudo_inverse, quadratic_test
+from histovault.stats.testing import ChiSquare, chi_square, count_table, crossed
 
 
 def centred(values: np.ndarray, blocks: np.ndarray) -> np.ndarray:
@@ -24,24 +24,39 @@ def _block_variances(ranks: np.ndarray, blocks: np.ndarray) -> np.ndarray:
     return np.bincount(blocks, ranks**2) / np.maximum(np.bincount(blocks) - 1, 1)
 
 
-def _level_scatter(table: np.ndarray, block_weights: np.ndarray) -> np.ndarray:
-    """The weighted sum, over the blocks in the rows, of the scatter of one-hot levels about their mean."""
-    per_patient = block_weights / np.maximum(table.sum(axis=1), 1)
-    return np.diag(block_weights @ table) - (table.T * per_patient) @ table
+def _level_scatter(table: np.ndarray) -> np.ndarray:
+    """The scatter of one-hot levels about their mean, summed over the blocks in the table's rows."""
+    return np.diag(table.sum(axis=0)) - (table.T / np.maximum(table.sum(axis=1), 1)) @ table
+
+
+def _inverse_scatter(table: np.ndarray, block_weights: np.ndarray) -> tuple[np.ndarray, int]:
+    """A generalised inverse of `_level_scatter` with weighted blocks, and its rank.
+
+    The scatter is a diagonal less a term for each block, so hundreds of sites need no large decomposition.
+    """
+    diagonal = block_weights @ table
+    scales = np.where(diagonal > 0, diagonal, np.inf) ** -0.5
+    rows = table * np.sqrt(block_weights / np.maximum(table.sum(axis=1), 1))[:, None] * scales
+    _, sizes, directions = np.linalg.svd(rows, full_matrices=False)
+    lost = sizes**2 > 1 - 1e-9
+    gains = np.where(lost, 0, 1 / np.where(lost, 1, 1 - sizes**2)) - 1
+    inverse = np.diag(scales**2) + ((directions * scales).T * gains) @ (directions * scales)
+    return inverse, int(np.count_nonzero(diagonal) - lost.sum())
 
 
 def level_test(scores: np.ndarray, levels: np.ndarray, blocks: np.ndarray) -> ChiSquare:
     """The stratified Kruskal–Wallis test, which for two levels is van Elteren's."""
     ranks = _centred_ranks(scores, blocks)
-    covariance = _level_scatter(count_table(blocks, levels), _block_variances(ranks, blocks))
-    return quadratic_test(np.bincount(levels, ranks), covariance)
+    inverse, freedom = _inverse_scatter(count_table(blocks, levels), _block_variances(ranks, blocks))
+    sums = np.bincount(levels, ranks)
+    return chi_square(sums @ inverse @ sums, freedom)
 
 
 def trend_test(scores: np.ndarray, numbers: np.ndarray, blocks: np.ndarray) -> ChiSquare:
     """Spearman's rank correlation within each block, combined over the blocks."""
     ranks, others = _centred_ranks(scores, blocks), _centred_ranks(numbers, blocks)
     variance = _block_variances(ranks, blocks) @ np.bincount(blocks, others**2)
-    return quadratic_test(np.array([ranks @ others]), np.array([[variance]]))
+    return chi_square((ranks @ others) ** 2 / variance, 1) if variance else chi_square(0, 0)
 
 
 def score_shift(
@@ -59,19 +74,20 @@ def score_shift(
     """
     scores = (scores - scores.mean()) / (scores.std() or 1)
     table = count_table(blocks, levels)
-    inverse, freedom = pseudo_inverse(_level_scatter(table, np.ones(len(table))))
+    inverse, freedom = _inverse_scatter(table, np.ones(len(table)))
     within = centred(scores, blocks)
     sums = np.bincount(levels, within)
     offsets = inverse @ sums
     spare = len(scores) - np.count_nonzero(table.any(axis=1)) - freedom
     # Levels that no chain of shared blocks links have no common scale, so each family is centred alone.
-    families = connected_components(sparse.csr_array(table.T) @ sparse.csr_array(table), directed=False)[1]
+    links = sparse.csr_array(table)
+    families = connected_components(links.T @ links, directed=False)[1]
     cells = families[levels] if folds is None else crossed(families[levels], folds)
     contrast = centred(labels.astype(float), cells)
     if not freedom or spare <= 0 or not contrast.any():
         return np.nan
     separation = contrast @ (scores - offsets[levels]) / (contrast @ contrast)
     noise = (within @ within - sums @ offsets) / spare
-    scatter = _level_scatter(count_table(cells, levels), np.ones(cells.max() + 1))
+    scatter = _level_scatter(count_table(cells, levels))
     variance = max(offsets @ scatter @ offsets - noise * np.sum(scatter * inverse), 0) / len(scores)
     return float(2 * np.sqrt(variance) / max(abs(separation), 1e-6))

@@ -6,10 +6,11 @@ from collections.abc import Iterable
 ROLES = {
     role: re.compile(pattern)
     for role, pattern in {
-        "site": r"((tissue )?(source|submitting|collection|study|staining) )?(site|cent(er|re)|hospital|institution|tss)"
-        r"( (id|code|name))?",
+        "site": r"((tissue )?(source|submitting|collection|study|staining) )?"
+        r"(site|cent(er|re)|hospital|institution|tss)( (id|code|name))?",
         "grade": r"(.* )?grad(e|ing)",
-        "stage": r"(?!.*\b[cp]?[tnm]\b)(?!.*\b(tumou?r|node|metastasis) stage code)(.* )?stage( code| group)?",
+        # The T, N and M of a stage are not the stage.
+        "stage": r"(?!.*\b([cp]?[tnm]|(tumou?r|node|metastasis) stage code)\b)(.* )?stage( code| group)?",
         "tmb": r"tmb( .*)?|tumou?r mutation(al)? burden",
         "sex": r"(patient )?(sex|gender)",
         "race": r"(patient )?race( category)?",

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from scipy import special
 
 from histovault.stats.ranking import Z_95
-from histovault.stats.testing import ChiSquare, quadratic_test
+from histovault.stats.testing import ChiSquare, chi_square
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -55,7 +55,10 @@ def logrank_test(groups: ArrayLike, events: ArrayLike, times: ArrayLike) -> ChiS
     shares = leaving[::-1].cumsum(axis=0)[::-1][1:] / at_risk[:, None]
     weights = deaths * (at_risk - deaths) / np.maximum(at_risk - 1, 1)
     covariance = np.diag(weights @ shares) - (shares.T * weights) @ shares
-    return quadratic_test(np.bincount(codes, np.asarray(events, dtype=float)) - deaths @ shares, covariance)
+    excess = np.bincount(codes, np.asarray(events, dtype=float)) - deaths @ shares
+    variances, directions = np.linalg.eigh(covariance)
+    kept = variances > 1e-9 * max(variances.max(), 1)
+    return chi_square(((excess @ directions[:, kept]) ** 2 / variances[kept]).sum(), int(kept.sum()))
 
 
 def cox_regression(terms: pd.DataFrame, events: ArrayLike, times: ArrayLike) -> pd.DataFrame:

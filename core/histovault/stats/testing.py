@@ -1,4 +1,4 @@
-"""What the tests share: corrections, codes for groups, and quadratic forms."""
+"""What the tests share: corrections and codes for groups."""
 
 from typing import NamedTuple
 
@@ -36,15 +36,7 @@ def count_table(rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
     return np.bincount(cells, minlength=shape[0] * shape[1]).reshape(shape)
 
 
-def pseudo_inverse(matrix: np.ndarray) -> tuple[np.ndarray, int]:
-    """The inverse of a covariance matrix within its range, and its rank."""
-    sizes, directions = np.linalg.eigh(matrix)
-    kept = sizes > 1e-9 * max(sizes.max(initial=0), 1)
-    return (directions[:, kept] / sizes[kept]) @ directions[:, kept].T, int(kept.sum())
-
-
-def quadratic_test(excess: np.ndarray, covariance: np.ndarray) -> ChiSquare:
-    """Whether sums that should be zero are too far from it."""
-    inverse, freedom = pseudo_inverse(covariance)
-    statistic = max(float(excess @ inverse @ excess), 0.0)
+def chi_square(statistic: float, freedom: int) -> ChiSquare:
+    """A statistic with its p-value."""
+    statistic = max(float(statistic), 0.0)
     return ChiSquare(statistic, freedom, float(special.chdtrc(freedom, statistic)) if freedom else np.nan)

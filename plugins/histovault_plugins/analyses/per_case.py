@@ -130,7 +130,7 @@ def baseline(case: Case) -> Evidence | None:
 
 
 def power(case: Case) -> Evidence:
-    """The drop below the pooled AUROC that each stratum could show, and the size that shows one that matters."""
+    """The drop that each stratum could show, and the size at which it would show one that matters."""
     pooled, ranking, audit = _within(case, None).average(), _within(case, case.levels), case.audit
     pairs, sizes = ranking.pairs, ranking.sizes
     if case.times is not None:

@@ -71,7 +71,8 @@ def _compare(kept: pd.Series, lost: pd.Series) -> dict[str, object]:
     is_lost = np.arange(len(codes)) >= len(kept)
     sizes, gone = np.bincount(codes), np.bincount(codes, is_lost)
     worst = ((gone - sizes * is_lost.mean()) / np.sqrt(sizes)).argmax()
+    shares = f"{gone[worst]:.0f} of {sizes[worst]}, against {is_lost.mean():.0%} overall"
     return {
-        "most_lost": f"'{levels[worst]}' ({gone[worst]:.0f} of {sizes[worst]}, against {is_lost.mean():.0%} overall)",
+        "most_lost": f"'{levels[worst]}' ({shares})",
         "p": independence_test(is_lost, codes),
     }
