@@ -48,25 +48,19 @@ def level_contrasts(groups: np.ndarray, levels: np.ndarray) -> np.ndarray:
     return contrasts[:, spread > 0] / spread[spread > 0]
 
 
-def confounder_directions(vectors: Tensor, contrasts: Tensor, labels: Tensor) -> Tensor:
+def confounder_directions(vectors: Tensor, contrasts: Tensor) -> Tensor:
     """(width, directions), orthonormal: where the levels' mean vectors differ among patients of one label.
 
-    The measured differences are noisy, and a model would hide a real one behind their noise. So they are
-    shrunk along the axes of little variance, except for what they share with the (patients, outputs) labels.
+    Along axes of little variance the measured differences are mostly noise, behind which a model would
+    hide a real one. So the differences count twice: as measured, and shrunk along those axes.
     """
     vectors = vectors - vectors.mean(0)
     axes, variances = principal_axes(vectors)
-    offsets, of_labels = vectors.T @ contrasts, _span(vectors.T @ labels)
-    shared = of_labels @ (of_labels.T @ offsets)
     trust = variances / (variances + NOISY_VARIANCE * variances.sum() / vectors.shape[1]).clamp(min=1e-30)
-    return _span(shared + (axes * trust) @ (axes.T @ (offsets - shared)))[
-        :, : vectors.shape[1] // 2
-    ].contiguous()
-
-
-def _span(columns: Tensor) -> Tensor:
-    directions, sizes, _ = torch.linalg.svd(columns, full_matrices=False)
-    return directions[:, sizes > 1e-3 * sizes[:1]]
+    measured = vectors.T @ contrasts
+    offsets = torch.cat([measured, (axes * trust) @ (axes.T @ measured)], dim=1)
+    directions, sizes, _ = torch.linalg.svd(offsets, full_matrices=False)
+    return directions[:, : min(int((sizes > 1e-3 * sizes[0]).sum()), vectors.shape[1] // 2)].contiguous()
 
 
 def dependence(logits: Tensor, groups: Tensor, contrasts: Tensor, weights: Tensor) -> Tensor:

@@ -35,8 +35,8 @@ def pad(
     longest = max(lengths)
     mask = torch.from_numpy(np.arange(longest) < np.array(lengths)[:, None]).to(device)
     places = weights = None
-    if spatial and all(bag.places is not None for bag in bags):
-        places = stacked([bag.places for bag in bags])
+    if spatial and any(bag.places is not None for bag in bags):
+        places = stacked([_places(bag) for bag in bags])
     if any(bag.weights is not None for bag in bags):
         weights = stacked([np.ones(len(bag)) if bag.weights is None else bag.weights for bag in bags], 1)
     return Bags(
@@ -47,6 +47,11 @@ def pad(
         covariates={name: torch.tensor(codes, device=device) for name, codes in (covariates or {}).items()},
         tile_weights=weights,
     )
+
+
+def _places(bag: Tiles) -> np.ndarray:
+    """Tiles without coordinates stand in a row, in stored order."""
+    return np.outer(np.arange(len(bag)), [1.0, 0, 0]) if bag.places is None else bag.places
 
 
 def training_batches(
@@ -116,9 +121,6 @@ class TileSampler:
     def _neighbourhood(self, bag: Tiles) -> np.ndarray:
         """The tiles nearest to a random one, in stored order, which keeps their arrangement."""
         centre = self.random.integers(len(bag))
-        if bag.places is None:
-            distances = np.abs(np.arange(len(bag)) - centre)
-        else:
-            offsets = bag.places - bag.places[centre]
-            distances = np.abs(offsets[:, :2]).max(axis=1) + 1e6 * np.abs(offsets[:, 2])
+        offsets = np.abs(_places(bag) - _places(bag)[centre])
+        distances = offsets[:, :2].max(axis=1) + 1e6 * offsets[:, 2]
         return np.sort(np.argpartition(distances, self.most)[: self.most])

@@ -18,6 +18,8 @@ from histovault.training.fold_model import FoldModel
 from histovault.training.losses import Head
 from histovault.training.randomness import FoldRandomness
 
+FEWEST_STEPS = 48
+"""Before any weights are kept: a few validation patients often prefer a network that has learned nothing."""
 FEWEST_STEPS_PER_EPOCH = 12
 SMALLEST_BATCH = 8
 MOST_STEP_VALUES = 1 << 23
@@ -62,6 +64,9 @@ class Descent:
                 for rows in training_batches(fitting, self.lengths, batches, self.randomness.numpy):
                     self._step(rows)
                     tick(self.steps / (batches * passes * min(last_epoch + 1, settings.epochs)))
+            if self.steps < FEWEST_STEPS and epoch < settings.epochs - 1:
+                last_epoch += 1
+                continue
             loss, logits = self._validate(validation)
             if best is None or loss <= best[0]:
                 best = loss, logits, copy.deepcopy(self.averaged.state_dict())
@@ -81,14 +86,14 @@ class Descent:
         heads = [head.take(rows) for head in self.heads]
         with self.randomness.step(), self._autocast():
             output = self.network(bags)
-            loss = 0
+            loss = torch.zeros(())
             if auxiliary := getattr(self.network, "auxiliary_loss", None):
                 labels = torch.cat([head.indicators() for head in heads], dim=1).to(self.model.device)
-                loss = auxiliary(bags, output, labels).float().cpu()
+                loss = torch.as_tensor(auxiliary(bags, output, labels)).float().cpu()
         logits = (output.logits.float().cpu() + self.model.bias)[:, None]
         loss = loss + sum(head.training_loss(logits[..., head.columns])[0] for head in heads) / len(heads)
         self.optimiser.zero_grad()
-        torch.as_tensor(loss).backward()
+        loss.backward()
         self.optimiser.step()
         self.sampler.remember(rows, output.tile_scores)
         self.steps += 1

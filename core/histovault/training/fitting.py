@@ -78,9 +78,7 @@ class _Fit:
         erase = design.trainer.erase and contrasts.numel() > 0
         means = _means(self.patients) if erase or design.pooled or design.linear_share else None
         if erase:
-            labels = torch.cat([head.indicators() for head in self.heads], dim=1)
-            labels = (labels - labels.nanmean(0)).nan_to_num()
-            model.erased = confounder_directions(model.scale_(torch.tensor(means)), contrasts, labels)
+            model.erased = confounder_directions(model.scale_(torch.tensor(means)), contrasts)
         if design.spec.estimator:
             vectors = model.scale_(torch.tensor(means)).numpy()
             model.estimators = [estimators.fit(design, vectors, head, self.seed) for head in self.heads]

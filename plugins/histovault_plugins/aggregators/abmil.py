@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from histovault.plugin import BagOutput, Bags, ModelShape
-from histovault_plugins.aggregators.attention import GatedAttention, attention_pool, projection
+from histovault_plugins.aggregators.attention import GatedAttention, attention_pool, projection, quiet_head
 
 
 class Abmil(nn.Module):
@@ -16,7 +16,7 @@ class Abmil(nn.Module):
         super().__init__()
         self.project = projection(shape.width, settings["hidden"], settings["dropout"])
         self.attention = GatedAttention(settings["hidden"], settings["attention_hidden"])
-        self.head = nn.Linear(settings["hidden"], shape.outputs)
+        self.head = quiet_head(settings["hidden"], shape.outputs)
 
     def forward(self, bags: Bags) -> BagOutput:
         tiles = self.project(bags.features)

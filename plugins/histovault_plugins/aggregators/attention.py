@@ -25,6 +25,13 @@ def projection(width: int, hidden: int, dropout: float) -> nn.Sequential:
     return nn.Sequential(nn.Linear(width, hidden), nn.ReLU(inplace=True), nn.Dropout(dropout))
 
 
+def quiet_head(width: int, outputs: int) -> nn.Linear:
+    """A last layer that starts near zero, so that a short training has no random scores to unlearn."""
+    head = nn.Linear(width, outputs)
+    nn.init.normal_(head.weight, std=0.05 / width**0.5)
+    return head
+
+
 def attention_pool(tiles: Tensor, scores: Tensor, mask: Tensor, tile_weights: Tensor | None = None) -> Tensor:
     """The mean of the real tiles under the softmax of each head's scores: (bags, heads, width)."""
     scores = scores.float().transpose(1, 2)

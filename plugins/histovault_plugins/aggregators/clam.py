@@ -8,7 +8,13 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from histovault.plugin import BagOutput, Bags, ModelShape
-from histovault_plugins.aggregators.attention import GatedAttention, attention_pool, extreme_tiles, projection
+from histovault_plugins.aggregators.attention import (
+    GatedAttention,
+    attention_pool,
+    extreme_tiles,
+    projection,
+    quiet_head,
+)
 
 
 class Clam(nn.Module):
@@ -26,7 +32,9 @@ class Clam(nn.Module):
         classes = len(self.signs)
         self.project = projection(shape.width, hidden, settings["dropout"])
         self.attention = GatedAttention(hidden, settings["attention_hidden"])
-        self.head = nn.ModuleDict({"bag": nn.Linear(hidden, classes), "instance": nn.Linear(hidden, classes)})
+        self.head = nn.ModuleDict(
+            {"bag": quiet_head(hidden, classes), "instance": nn.Linear(hidden, classes)}
+        )
         if settings["per_class"]:
             # Its scores belong to the task, so fine-tuning must not carry them over.
             self.attention.score = nn.Identity()  # type: ignore[assignment]

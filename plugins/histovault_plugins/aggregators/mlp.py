@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from histovault.plugin import BagOutput, Bags, ModelShape
-from histovault_plugins.aggregators.attention import masked_mean, projection
+from histovault_plugins.aggregators.attention import masked_mean, projection, quiet_head
 
 
 class Mlp(nn.Module):
@@ -16,7 +16,7 @@ class Mlp(nn.Module):
         super().__init__()
         hidden = settings["hidden"] or max(1, shape.width // 2)
         self.project = projection(shape.width, hidden, settings["dropout"])
-        self.head = nn.Linear(hidden, shape.outputs)
+        self.head = quiet_head(hidden, shape.outputs)
 
     def forward(self, bags: Bags) -> BagOutput:
         hidden = self.project(masked_mean(bags.features, bags.mask))
