@@ -2,11 +2,11 @@
 
 import pickle
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
-from huggingface_hub import hf_hub_download
+from huggingface_hub import hf_hub_download, try_to_load_from_cache
 from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 from safetensors import SafetensorError
 from safetensors.torch import load_file
@@ -34,8 +34,9 @@ def downloading(repository: str) -> Iterator[None]:
 def hub_file(repository: str, revision: str | None, names: tuple[str, ...] = FILE_NAMES) -> Path:
     """The first of these files that a repository has. A cached one is used without going online."""
     for name in names:
-        with suppress(EntryNotFoundError):
-            return Path(hf_hub_download(repository, name, revision=revision, local_files_only=True))
+        # Even with `local_files_only`, the download function calls the hub.
+        if isinstance(cached := try_to_load_from_cache(repository, name, revision=revision), str):
+            return Path(cached)
     with downloading(repository):
         for name in names[:-1]:
             try:
