@@ -11,11 +11,15 @@ from contextlib import closing
 from pathlib import Path
 from shutil import copytree
 
+import pandas as pd
+
 from harness import QUICK, Row, best_seconds, main
 from histovault import Project
 from histovault_registry.records import AuditRecord, Finding, ModelFacts, TargetFacts
+from slide_files import Scan
 
 VERSIONS = 50 if QUICK else 5000
+NEW_SLIDE_UM = 400 if QUICK else 4400
 VARIABLES = ("site", "grade", "stage", "TMB", "sex")
 QUESTION = "target == 'MSI' and worst_stratum.grade > 0.5"
 
@@ -110,8 +114,31 @@ def command_seconds(*arguments: object) -> float:
     return best_seconds(lambda: subprocess.run(command, check=True, capture_output=True), repeats=1)
 
 
+def prediction(scratch: Path) -> Row:
+    """Both commands meet the slide for the first time, in turns, on copies of one project."""
+    scan, project = Scan(0.5, 256, "JPEG"), Project(scratch / "trained")
+    (scratch / "small").mkdir()
+    for number in range(16):
+        scan.write(scratch / "small" / f"s{number}.svs", 300, number)
+    project.embed(scratch / "small", encoder="resnet50", features="r50")
+    cohort = pd.DataFrame({"slide": [f"s{number}" for number in range(16)], "y": [0, 1] * 8})
+    project.train(cohort, features="r50", target="y", aggregator="clam", audit=False)
+    slide = scan.write(scratch / "new.svs", NEW_SLIDE_UM)
+    times_s = {("embed", slide, "--features", "r50"): [], ("predict", "y", slide): []}
+    for turn in range(1 if QUICK else 3):
+        for command, own in times_s.items():
+            copy = copytree(project.path, scratch / f"{command[0]}-{turn}")
+            own.append(command_seconds(*command, "--project", copy))
+    embed_s, predict_s = map(min, times_s.values())
+    ours = f"{predict_s:.1f} s ({predict_s / embed_s - 1:+.0%})"
+    return Row(
+        "`predict` on a new slide, as a command", ours, f"{embed_s:.1f} s, `embed` alone", embed_s / predict_s
+    )
+
+
 def run(scratch: Path) -> Iterator[Row]:
     yield from queries(scratch)
+    yield prediction(scratch)
 
 
 if __name__ == "__main__":

@@ -53,8 +53,9 @@ class Heatmap:
     geojson: Path
 
     def __repr__(self) -> str:
+        score = f"{self.score:.3f} ± {self.spread:.3f}"
         return (
-            f"{self.slide}: {self.target} {self.score:.3f} ± {self.spread:.3f} by {self.model} ({self.verdict})\n"
+            f"{self.slide}: {self.target} is {score} by {self.model} ({self.verdict})\n"
             f"Overlay: {self.png}\nHighest and lowest tiles: {self.sheet}\nFor QuPath: {self.geojson}"
         )
 
@@ -97,7 +98,7 @@ def locate(finder: Finder, slide: str | os.PathLike[str]) -> tuple[Inputs, Slide
     file = SlideFile(str(slide), Path(record.source_path or ""))
     if record.imported_from or not record.source_path or not file.path.exists() or not is_from(record, file):
         raise InputError(
-            f"The file of the slide '{slide}' is not known, or has moved or changed. Name the file, not the id."
+            f"The file of the slide '{slide}' is unknown, or has moved or changed. Name it by its path."
         )
     return inputs, file
 
@@ -148,7 +149,9 @@ def _choose_output(saved: SavedModel, scores: pd.DataFrame, asked: str | None) -
                 choices[f"{target.name}={label}"] = column, f"P({target.name} = {label})"
             choices[target.name] = choices[f"{target.name}={top_scores(target, scores)['class'].iloc[0]}"]
         else:
-            title = f"P({target.name} = {target.positive})" if target.positive else f"Risk of {target.name}"
+            title = (
+                f"P({target.name} = {target.positive})" if target.task == "binary" else "Log relative hazard"
+            )
             choices[target.name] = target.score_columns[0], title
     if asked is not None and asked not in choices:
         raise unknown_name("target", asked, choices)

@@ -129,7 +129,7 @@ class Finder:
             return self._embed(paths, files, self.features or scratch)
 
     def overlapping(self, file: SlideFile, record: SlideRecord, overlap: float) -> Inputs:
-        """A raw slide on a finer grid than the model's, at its record's pixel size. It serves for pictures only."""
+        """A raw slide on a finer grid than the model's, at its record's pixel size. For pictures only."""
         finder = replace(self, settings={**self.settings, "slide_mpp": record.mpp})
         name = f"{self._scratch_name()}-overlap-{overlap:g}"
         return finder._embed([file.path], [file], name, overlap=overlap)

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from histovault.cohort.cohort import Cohort
+from histovault.cohort.ids import SlideIndex
 from histovault.errors import DamagedError, listing
 from histovault.prediction.inputs import Inputs, Troubles
 from histovault.training.saved import SavedModel
@@ -80,6 +81,16 @@ def predict(version: Version, saved: SavedModel, inputs: Inputs, cohort: Cohort 
     inputs.check_unchanged()
     summary = version.judgement.summary()
     return Predictions(str(version), str(version.verdict), summary, version.warnings, slides, patients)
+
+
+def patients_of(cohort: Cohort, slides: Sequence[str]) -> Cohort:
+    """The patients who have any of these slides, matched to them. The rest of the table is not missed."""
+    index = SlideIndex(slides)
+    names = {
+        patient: own or cohort.samples.get(patient, (patient,)) for patient, own in cohort.slides.items()
+    }
+    present = [patient for patient, own in names.items() if any(map(index.find, own))]
+    return (cohort.subset(present) if present else cohort).match(slides)
 
 
 def score_slides(saved: SavedModel, inputs: Inputs, cohort: Cohort | None) -> tuple[pd.DataFrame, Troubles]:
@@ -173,7 +184,7 @@ def top_scores(target: Target, scores: pd.DataFrame) -> pd.DataFrame:
     values = scores[list(target.score_columns)].to_numpy(float)
     spreads = scores[[f"{column}_spread" for column in target.score_columns]].to_numpy(float)
     chosen = np.arange(len(values)), np.nan_to_num(values).argmax(axis=1)
-    names = np.array(target.classes if target.task == "multiclass" else [target.positive or ""], object)
+    names = np.array(target.classes[-len(target.score_columns) :] or [""], object)
     columns = {
         "target": target.name,
         "class": np.where(np.isnan(values[chosen]), "", names[chosen[1]]),

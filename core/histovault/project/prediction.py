@@ -13,6 +13,7 @@ from histovault.project.embedding import EmbeddingVerbs
 from histovault.project.models import ModelVerbs
 
 if TYPE_CHECKING:
+    from histovault.cohort.cohort import Cohort
     from histovault.cohort.loading import CohortSource
     from histovault.prediction.heat import Heatmap
     from histovault.prediction.inputs import Finder
@@ -49,20 +50,17 @@ class PredictionVerbs(ModelVerbs, EmbeddingVerbs):
         """
         if slides is None and features is None and cohort is None:
             raise InputError("There is nothing to score. Name slides, a --features set or a --cohort.")
-        version, finder = self._finder(model, features, settings)
-
         from histovault.cohort.loading import load_cohort
-        from histovault.prediction.scores import predict
+        from histovault.prediction.scores import patients_of, predict
 
         patients = None if cohort is None else load_cohort(cohort, table_options)
+        version, finder = self._finder(model, features, patients, settings)
         if patients is not None and slides is None:
             patients = patients.match(self.store.open(features or finder.saved.features).slides())
             inputs = finder.stored([slide for own in patients.slides.values() for slide in own])
         else:
             inputs = finder.find(slides)
-            if patients is not None:
-                patients = patients.match(inputs.slides)
-                patients = patients.subset(name for name, own in patients.slides.items() if own)
+            patients = None if patients is None else patients_of(patients, inputs.slides)
         if not inputs.slides:
             raise InputError(f"The feature set '{inputs.feature_set.name}' has no slides. Embed some first.")
         return predict(version, finder.saved, inputs, patients)
@@ -94,14 +92,15 @@ class PredictionVerbs(ModelVerbs, EmbeddingVerbs):
             table_options: How to read it.
             **settings: As for `predict`.
         """
-        version, finder = self._finder(model, features, settings)
-
         from histovault.cohort.loading import load_cohort
         from histovault.prediction.heat import Subject, draw, locate
+        from histovault.prediction.scores import patients_of
         from histovault_stores.names import key_of
 
+        patients = None if cohort is None else load_cohort(cohort, table_options)
+        version, finder = self._finder(model, features, patients, settings)
         inputs, file = locate(finder, slide)
-        patients = None if cohort is None else load_cohort(cohort, table_options).match([file.id])
+        patients = None if patients is None else patients_of(patients, [file.id])
         finer = finder.overlapping(file, inputs.records[file.id], overlap) if overlap else None
         place = Path(out or self.path / "heatmaps" / f"{key_of(version.name)}@{version.number}").expanduser()
         png = place if place.suffix.lower() == ".png" else place / f"{key_of(file.id)}.png"
@@ -109,10 +108,15 @@ class PredictionVerbs(ModelVerbs, EmbeddingVerbs):
         return draw(subject, finer, target, png.absolute(), settings.get("slide_mpp"))
 
     def _finder(
-        self, model: str, features: str | None, settings: Mapping[str, Any]
+        self, model: str, features: str | None, cohort: Cohort | None, settings: Mapping[str, Any]
     ) -> tuple[Version, Finder]:
+        """Open a version, and refuse before any embedding if it lacks its plugin or its covariates."""
         from histovault.prediction.inputs import Finder
 
         version = self.registry.resolve(model)
         version.log_warnings()
-        return version, Finder(self, self._saved_model(version), features, settings)
+        saved = self._saved_model(version)
+        saved.check_plugin()
+        for covariate in saved.covariates.values():
+            covariate.encode(None if cohort is None else cohort.table.iloc[:0], 0)
+        return version, Finder(self, saved, features, settings)

@@ -11,12 +11,13 @@ import numpy as np
 import pandas as pd
 from matplotlib import colormaps, font_manager, rc_context
 from matplotlib.cm import ScalarMappable
+from matplotlib.colors import ListedColormap
 from matplotlib.figure import Figure
 from PIL import Image
 
 from histovault.slides.slide import Slide
 
-COLOURS = colormaps["turbo"]
+COLOURS = ListedColormap(colormaps["turbo"](np.linspace(0.1, 0.92, 256)))  # its dark ends would hide tissue
 OPACITY = 0.5
 PICTURE_SIDE_PX = 2000
 CAPTION_HEIGHT_PX = 150

@@ -3,13 +3,13 @@
 import os
 import time
 from dataclasses import dataclass
+from html import escape
 from math import nan
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
 import pandas as pd
-from markupsafe import escape
 
 from histovault.reports.page import render
 from histovault.training.saved import SavedModel
@@ -73,7 +73,8 @@ class ModelCard:
 
     def _repr_html_(self) -> str:
         # A frame keeps the page's style from the notebook's.
-        return f'<iframe sandbox srcdoc="{escape(self._page(None))}" style="width:100%;height:640px;border:0"></iframe>'
+        page = escape(self._page(None))
+        return f'<iframe sandbox srcdoc="{page}" style="width:100%;height:640px;border:0"></iframe>'
 
     def findings_of(self, audit: str) -> pd.DataFrame:
         """The findings of one audit, for people."""
@@ -147,8 +148,8 @@ def _cohort(version: Version, saved: SavedModel | None) -> dict[str, Any]:
             else:
                 labels = saved.predictions[target.name].dropna()
                 if target.task == "binary":
-                    labels = labels.map({0: f"'{target.classes[0]}'", 1: f"'{target.positive}' (positive)"})
-                counts = ", ".join(f"{count} {label}" for label, count in labels.value_counts().items())
+                    labels = labels.map({0: target.classes[0], 1: f"{target.positive} (the positive class)"})
+                counts = ", ".join(f"{count} are {label}" for label, count in labels.value_counts().items())
             facts[f"target {target.name}"] = counts
         facts["left out"] = "; ".join(
             f"{n}: {why}" for why, n in saved.lost["reason"].value_counts().head(8).items()
@@ -186,7 +187,7 @@ def _metrics(version: Version) -> pd.DataFrame:
         (target.name, name, value, *(target.metrics.get(f"{name}_{end}", nan) for end in ("low", "high")))
         for target in version.facts.targets
         for name, value in target.metrics.items()
-        if not name.endswith(("_low", "_high"))
+        if isinstance(value, float) and not name.endswith(("_low", "_high"))
     ]
     return pd.DataFrame(rows, columns=["target", "metric", "value", "low", "high"])
 

@@ -39,7 +39,7 @@ def _pairings(first: str, second: str, models: Mapping[str, SavedModel]) -> Iter
     for target in models[first].targets:
         if (other := theirs.get((target.name, target.task))) is None:
             continue
-        if target.positive != other.positive:
+        if target.task == "binary" and target.positive != other.positive:
             raise InputError(
                 f"For '{target.name}', the positive class of {first} is '{target.positive}' and that of "
                 f"{second} is '{other.positive}'. Train both with the same --positive."
@@ -78,5 +78,4 @@ def _pairings(first: str, second: str, models: Mapping[str, SavedModel]) -> Iter
 
 
 def _truth(model: SavedModel, target: Target) -> pd.DataFrame:
-    columns = [target.time, target.event] if target.task == "survival" else [target.name]
-    return model.predictions[columns].dropna()
+    return model.predictions[list(target.label_columns)].dropna()

@@ -39,9 +39,10 @@ class Lineage:
         stored = ", ".join(
             f"{count:,} {state}" for state, count in self.slides["stored"].value_counts().items()
         )
+        patients = self.slides["patient"].nunique()
         lines = [
-            f"{self.model} was trained on {len(self.slides):,} slides of {self.slides['patient'].nunique():,} "
-            f"patients in the feature set '{self.features}' (now {stored}), and has {len(self.audits)} audit(s)."
+            f"{self.model} was trained on {len(self.slides):,} slides of {patients:,} patients in the "
+            f"feature set '{self.features}' (now {stored}), and has {len(self.audits)} audit(s)."
         ]
         lines += [f"It was fine-tuned from {self.parent}."] if self.parent else []
         lines += [f"Fine-tuned from it: {', '.join(self.children)}."] if self.children else []
