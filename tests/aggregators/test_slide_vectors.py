@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from histovault import DamagedError, InputError, Project
+from histovault.cluster import connect
 from histovault_plugins.aggregators.titan import grid_cells
 from histovault_stores.bag import Bag, SlideRecord
 from histovault_stores.recipe import Recipe
@@ -123,7 +124,9 @@ def test_titan_gets_one_slide_at_a_time_on_its_grid_and_feeds_the_linear_model(p
 
 
 def test_the_titan_stand_in_passes_the_checks(titan):
-    report = Project().check_plugin("titan", settings={"source": str(titan)}, trust_remote_code=True)
+    with connect(None, []) as client:
+        asked = {"settings": {"source": str(titan)}, "trust_remote_code": True}
+        report = Project(scheduler=client).check_plugin("titan", **asked)
     assert report, report
 
 

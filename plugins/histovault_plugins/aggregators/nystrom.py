@@ -18,8 +18,8 @@ def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, landmarks: i
     result = torch.zeros_like(value)
     short = lengths <= landmarks
     if short.any():
-        parts = (part[short, :, :landmarks] for part in (query, key, value))
-        result[short, :, :landmarks] = attend(*parts, mask[short, :landmarks], landmarks)  # type: ignore[call-arg]
+        place = short, slice(None), slice(landmarks)
+        result[place] = attend(query[place], key[place], value[place], mask[short, :landmarks], landmarks)
     # Landmarks are means over a bag's own tokens, so only bags of one length go together.
     for length in lengths[~short].unique().tolist():
         rows = lengths == length if len(lengths) > 1 else slice(None)

@@ -71,7 +71,7 @@ class ModuleTrial(AggregatorTrial):
         with seeded(0), torch.no_grad():
             for parameter in module.parameters():
                 if parameter.requires_grad and not nn.parameter.is_lazy(parameter):
-                    parameter += 0.05 * torch.randn_like(parameter)
+                    parameter.add_(torch.randn_like(parameter), alpha=0.05)
         return module
 
     def answer(self) -> dict[str, Any]:
@@ -91,7 +91,7 @@ class ModuleTrial(AggregatorTrial):
             "Two predictions differ. Use random numbers only where `self.training` is true.",
         )
         require(
-            alike(*(self._results(self._build(), LENGTHS) for _ in range(2))),
+            alike(self._results(self._build(), LENGTHS), self._results(self._build(), LENGTHS)),
             "One seed builds two different modules. Draw starting weights from torch's own generator.",
         )
 
@@ -103,7 +103,7 @@ class ModuleTrial(AggregatorTrial):
 
     @check("independence of batch", BATCH_ADVICE)
     def ignores_the_batch(self) -> None:
-        alone = {}
+        alone: dict[str, Any] = {}
         for length in LENGTHS:
             padding = 0 if self.spec.pooled else max(LENGTHS) - length
             alone |= self._results(self.module, [length], padding=padding)
@@ -167,7 +167,7 @@ class ModuleTrial(AggregatorTrial):
             isinstance(output, BagOutput), f"It gave a {type(output).__name__}. Return BagOutput(logits)."
         )
         count, tiles = bags.mask.shape
-        allowed = {
+        allowed: dict[str, list[tuple[int, ...]]] = {
             "logits": [(count, outputs)],
             "tile_scores": [(count, tiles), (count, tiles, outputs)],
             "tile_logits": [(count, tiles, outputs)],

@@ -17,6 +17,13 @@ from histovault.training.targets import Target
 
 SLIDE_ENCODER_WIDTH = 768
 VECTORS = np.random.default_rng(0).standard_normal((120, WIDTH), np.float32)
+CLASSES = Target("two", "binary", ("0", "1"), "1"), Target("three", "multiclass", ("a", "b", "c"))
+SURVIVAL = (Target("survival", "survival"),)
+LABELS = {
+    "binary": VECTORS[:, 0] > 0,
+    "multiclass": VECTORS[:, :3].argmax(1),
+    "survival": np.stack([np.exp(VECTORS[:, 0]), VECTORS[:, 1] < 0.5], 1),
+}
 
 
 class LinearTrial(AggregatorTrial):
@@ -27,17 +34,23 @@ class LinearTrial(AggregatorTrial):
 
 
 class EstimatorTrial(AggregatorTrial):
-    """Fits an estimator as the trainer does, to a target of two classes and one of three."""
+    """Fits an estimator as the trainer does, to targets of two and three classes, or else to survival."""
 
     @cached_property
     def design(self) -> Design:
-        targets = Target("two", "binary", ("0", "1"), "1"), Target("three", "multiclass", ("a", "b", "c"))
-        return Design(self.spec, self.settings, TrainerSettings(), ModelShape(WIDTH, 4, (1, 3)), targets)
+        from sklearn.base import is_classifier
+
+        assert self.spec.estimator
+        targets = CLASSES if is_classifier(self.spec.estimator(self.settings)) else SURVIVAL
+        heads = tuple(len(target.score_columns) for target in targets)
+        return Design(
+            self.spec, self.settings, TrainerSettings(), ModelShape(WIDTH, sum(heads), heads), targets
+        )
 
     def answer(self) -> dict[str, Any]:
         return self._logits(self._fit())
 
-    @check("shapes", "`estimator(settings)` returns an unfitted scikit-learn classifier.")
+    @check("shapes", "`estimator(settings)` returns an unfitted scikit-learn classifier or survival model.")
     def gives_scores(self) -> None:
         require(np.isfinite(self.answer()["logits"]).all(), "Make `predict_proba` give finite probabilities.")
 
@@ -66,10 +79,10 @@ class EstimatorTrial(AggregatorTrial):
         )
 
     def _fit(self) -> list[Any]:
-        codes = [VECTORS[:, 0] > 0, VECTORS[:, :3].argmax(1)]
+        unadjusted = np.empty((len(VECTORS), 0), int)
         heads = [
-            Head.of(target, 0, own.astype(float), np.empty((len(own), 0), int), self.design.trainer)
-            for target, own in zip(self.design.targets, codes, strict=True)
+            Head.of(target, 0, LABELS[target.task].astype(float), unadjusted, self.design.trainer)
+            for target in self.design.targets
         ]
         return [estimators.fit(self.design, VECTORS, head, seed=0) for head in heads]
 

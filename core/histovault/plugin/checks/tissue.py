@@ -26,7 +26,7 @@ class DrawnSlide:
     def overview(self, mpp: float) -> tuple[np.ndarray, float]:
         downsample = max(mpp / self.mpp, 1.0)
         rows, columns = (max(round(side / downsample), 1) for side in (self.height_px, self.width_px))
-        y, x = np.ogrid[-1 : 1 : rows * 1j, -1 : 1 : columns * 1j]  # type: ignore[misc]
+        y, x = np.ogrid[-1 : 1 : rows * 1j, -1 : 1 : columns * 1j]
         inside = (x**2 + y**2 < 0.5) & self.stained
         grain = np.random.default_rng(0).integers(-30, 31, (rows, columns, 1), np.int16)
         return np.where(inside[..., None], STAIN + grain, GLASS).astype(np.uint8), downsample
