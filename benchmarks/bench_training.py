@@ -45,6 +45,10 @@ class Usual:
         if CLAM_SB:
             project = nn.Sequential(nn.Linear(width, 512), nn.ReLU(), nn.Dropout(0.25))
             self.network = CLAM_SB((width,), att_dim=256, k_sample=8, gated=True, feat_ext=project)
+            # Its own instance loss, a smooth SVM, fails on a shape once tiles are told apart with confidence.
+            self.network.inst_loss_fn = lambda logits, sides: nn.functional.cross_entropy(
+                logits, sides[:, 0].long()
+            )
         else:
             own = {"dropout": 0.25, "per_class": False, "instance_tiles": 8, "instance_weight": 1.0}
             self.network = Clam(ModelShape(width, 1), PAPER_SIZES | own)

@@ -68,7 +68,8 @@ def test_ridge_is_scikit_learns(target, monkeypatch):
     vectors = torch.tensor(
         (random.normal(size=(200, 6)) + np.eye(6)[labels]) * [1, 9, 1, 1, 3, 1] + 4
     ).float()
-    monkeypatch.setattr(ridge, "PENALTIES", [0.05])
+    monkeypatch.setattr(ridge, "DECADES", [np.log10(0.05 / ridge.usual_penalty(200, 6)).item()])
+    monkeypatch.setattr(ridge, "best_gains", lambda *_: (torch.ones(1), 0.0))
     fit = ridge.fit_ridge(vectors, head_of(target, labels), np.arange(200) // 20)
     scaled = (vectors * ridge.feature_scales(vectors)).double().numpy()
     expected = LogisticRegression(C=1 / (0.05 * 200), tol=1e-8).fit(scaled, labels).predict_proba(scaled)

@@ -158,7 +158,7 @@ def test_a_frozen_version_1_model_gives_the_same_scores(tmp_path):
         np.arange(3.0 * WIDTH, dtype="f4").reshape(3, -1) % 5 / 9,
     )
     assert saved.score_bags({"a": [Bag(features)]}).loc["a"].tolist() == pytest.approx(
-        [0.591625, 0.252468], abs=1e-5
+        [0.556653, 0.048321], abs=1e-5
     )
     assert (len(saved.predictions), len(saved.cohort), len(saved.slides), len(saved.lost)) == (16, 16, 18, 0)
     with pytest.raises(InputError, match="another recipe"):

@@ -74,6 +74,9 @@ def train(
     ] = None,
     seed: Annotated[int, _option("N", "Of the folds and the training.")] = 0,
     audit: Annotated[bool, typer.Option(help="Audit each new version.")] = True,
+    same_as: Annotated[
+        list[str] | None, _option("COLUMN", "For the audit: a near-synonym of the target.")
+    ] = None,
     workers: Annotated[int | None, _option("N", "Folds at once on this machine.")] = None,
     scheduler: SchedulerOption = None,
     cache_gb: Annotated[
@@ -112,6 +115,7 @@ def train(
         settings=key_values(settings, "--set"),
         seed=seed,
         audit=audit,
+        same_as=same_as,
         workers=workers,
         cache_gb=cache_gb,
         trust_remote_code=trust_remote_code,

@@ -133,7 +133,9 @@ class TrainingVerbs(AuditVerbs, ModelVerbs, SlideVectorVerbs):
     def _trained(self, reference: str, plan: Plan, asked: TrainOptions) -> TrainedModel:
         from histovault.training.result import TrainedModel
 
-        audit = self.audit(reference, seed=asked.seed) if asked.audit else None
+        audit = (
+            self.audit(reference, same_as=several(asked.same_as), seed=asked.seed) if asked.audit else None
+        )
         version = self.registry.resolve(reference)
         saved = self._saved_model(version)
         return TrainedModel(

@@ -4,9 +4,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from histovault.training.scaling import principal_axes
+from histovault.training.scaling import feature_scales, principal_axes
 
-NOISY_VARIANCE = 0.5
+PROBE_PENALTIES = 10.0 ** np.arange(2, -3.1, -0.5)
 FEWEST_IN_LEVEL = 5
 HEAVIEST_WEIGHT = 5.0
 
@@ -48,19 +48,30 @@ def level_contrasts(groups: np.ndarray, levels: np.ndarray) -> np.ndarray:
     return contrasts[:, spread > 0] / spread[spread > 0]
 
 
-def confounder_directions(vectors: Tensor, contrasts: Tensor) -> Tensor:
-    """(width, directions), orthonormal: where the levels' mean vectors differ among patients of one label.
+def correction(vectors: Tensor, logits: Tensor, contrasts: Tensor, strength: float) -> tuple[Tensor, Tensor]:
+    """The weight and bias of a linear term that cancels the logits' covariance with the contrasts.
 
-    Along axes of little variance the measured differences are mostly noise, behind which a model would
-    hide a real one. So the differences count twice: as measured, and shrunk along those axes.
+    It is a multiple of a ridge probe that reads the confounder from the vectors. The probe's effect is
+    measured leaving each patient out: on those it was fitted to, it would seem to do more than it does.
+    `strength` weighs the covariance that is left against the variance that the term adds.
     """
-    vectors = vectors - vectors.mean(0)
-    axes, variances = principal_axes(vectors)
-    trust = variances / (variances + NOISY_VARIANCE * variances.sum() / vectors.shape[1]).clamp(min=1e-30)
-    measured = vectors.T @ contrasts
-    offsets = torch.cat([measured, (axes * trust) @ (axes.T @ measured)], dim=1)
-    directions, sizes, _ = torch.linalg.svd(offsets, full_matrices=False)
-    return directions[:, : min(int((sizes > 1e-3 * sizes[0]).sum()), vectors.shape[1] // 2)].contiguous()
+    centre, scales, count = vectors.mean(0), feature_scales(vectors), len(vectors)
+    axes, variances = principal_axes((vectors - centre) * scales)
+    scores = (vectors - centre) * scales @ axes
+
+    def probe(penalty: float) -> tuple[Tensor, Tensor]:
+        inverse = 1 / (count * (variances + penalty))
+        weight, leverage = inverse[:, None] * (scores.T @ contrasts), (scores.square() @ inverse)[:, None]
+        return weight, (scores @ weight - leverage * contrasts) / (1 - leverage).clamp(min=1e-3)
+
+    weight, left_out = min(
+        map(probe, PROBE_PENALTIES), key=lambda fit: float((fit[1] - contrasts).square().sum())
+    )
+    effect, covariance = contrasts.T @ left_out / count, contrasts.T @ logits / count
+    normal = strength * effect.T @ effect + left_out.T @ left_out / count
+    multiples = torch.linalg.pinv(normal, rtol=1e-4, hermitian=True) @ (strength * effect.T @ covariance)
+    weight = -scales[:, None] * (axes @ weight @ multiples)
+    return weight, -centre @ weight
 
 
 def dependence(logits: Tensor, groups: Tensor, contrasts: Tensor, weights: Tensor) -> Tensor:

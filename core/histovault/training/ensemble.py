@@ -134,7 +134,7 @@ def _tile_probabilities(model: FoldModel, output: BagOutput | None, tiles: Tiles
         logits += model.gains * output.tile_logits[0].float().cpu()
     elif not design.linear_share:
         return None
-    if design.linear_share:
+    if model.linear.any():
         blocks = torch.from_numpy(tiles.features).split(4096)
         logits += torch.cat(
             [model.scale_(block.to(torch.float32, copy=True)) @ model.linear for block in blocks]

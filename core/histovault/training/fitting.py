@@ -9,7 +9,7 @@ from torch import Tensor
 
 from histovault.cohort.folds import inner_parts
 from histovault.training import estimators
-from histovault.training.adjusting import confounder_directions
+from histovault.training.adjusting import correction
 from histovault.training.bags import BagSource, Patients
 from histovault.training.calibration import best_gains
 from histovault.training.descent import Descent
@@ -22,7 +22,7 @@ from histovault.training.ridge import fit_ridge
 from histovault.training.scaling import feature_scales
 
 SCALING_PATIENTS, SCALING_TILES = 256, 64
-INTERCEPT_PATIENTS = 1000
+CENTRING_PATIENTS = 2000
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,7 +41,7 @@ def fit_fold(job: Job, source: BagSource, fold: int, tick: Callable[[float], Non
     logits = None
     if model.network is not None:
         logits = model.network_logits(test, np.arange(len(test.slides)), lambda: tick(0))
-    means = _means(test) if model.estimators or job.design.linear_share else None
+    means = _means(test) if model.estimators or model.linear.any() or logits is None else None
     return FoldResult(model.files(), model.scores(model.logits(means, logits)))
 
 
@@ -74,24 +74,40 @@ class _Fit:
 
     def run(self, tick: Callable[[float], None]) -> FoldModel:
         design, model = self.design, self._blank_model()
-        contrasts = torch.cat([head.contrasts for head in self.heads], dim=1)
-        erase = design.trainer.erase and contrasts.numel() > 0
-        means = _means(self.patients) if erase or design.pooled or design.linear_share else None
-        if erase:
-            model.erased = confounder_directions(model.scale_(torch.tensor(means)), contrasts)
+        adjusted = [head for head in self.heads if head.contrasts.numel() and design.trainer.decorrelation]
+        means = _means(self.patients) if adjusted or design.pooled or design.linear_share else None
+        vectors = torch.empty(0) if means is None else model.scale_(torch.tensor(means))
+        held_out = network_logits = None
         if design.spec.estimator:
-            vectors = model.scale_(torch.tensor(means)).numpy()
-            model.estimators = [estimators.fit(design, vectors, head, self.seed) for head in self.heads]
-            return model
-        held_out = None
+            model.estimators = [
+                estimators.fit(design, vectors.numpy(), head, self.seed) for head in self.heads
+            ]
         if design.linear_share:
-            vectors = model.scale_(torch.tensor(means))
             fits = [fit_ridge(vectors, head, self.parts) for head in self.heads]
             model.linear = torch.cat([fit.weight for fit in fits], dim=1)
             model.bias = torch.cat([fit.bias for fit in fits])
             held_out = torch.cat([fit.held_out_logits for fit in fits], dim=1)
+        rows = np.arange(len(self.parts))
         if design.has_network:
-            self._fit_network(model, means, held_out, tick)
+            self._fit_network(model, held_out, tick)
+            rows = self.randomness.numpy.permutation(rows)[:CENTRING_PATIENTS]
+            network_logits = model.network_logits(self.patients, rows, lambda: tick(0))
+        means = None if means is None else means[rows]
+        for head in adjusted:
+            logits, contrasts = (
+                model.logits(means, network_logits)[:, head.columns].float(),
+                head.contrasts[rows],
+            )
+            weight, bias = correction(
+                vectors[rows], logits - logits.mean(0), contrasts, design.trainer.decorrelation
+            )
+            model.linear[:, head.columns] += weight
+            model.bias[head.columns] += bias
+        if design.has_network or adjusted:
+            logits = model.logits(means, network_logits).float()
+            model.bias += torch.cat(
+                [head.take(rows).intercept(logits[:, head.columns]) for head in self.heads]
+            )
         return model
 
     def _blank_model(self) -> FoldModel:
@@ -102,12 +118,7 @@ class _Fit:
         elif self.design.trainer.standardise:
             sample = self._tile_sample()
             centre, scales = sample.mean(0), feature_scales(sample)
-        nothing = (
-            torch.zeros(width, 0),
-            torch.ones(outputs),
-            torch.zeros(width, outputs),
-            torch.zeros(outputs),
-        )
+        nothing = torch.ones(outputs), torch.zeros(width, outputs), torch.zeros(outputs)
         return FoldModel(self.design, centre, scales, *nothing, device=self.device)
 
     def _tile_sample(self) -> Tensor:
@@ -119,14 +130,8 @@ class _Fit:
             samples.append(features[random.permutation(len(features))[:SCALING_TILES]])
         return torch.from_numpy(np.concatenate(samples)).float()
 
-    def _fit_network(
-        self,
-        model: FoldModel,
-        means: np.ndarray | None,
-        held_out: Tensor | None,
-        tick: Callable[[float], None],
-    ) -> None:
-        """Train the network, weigh it against the linear model on validation patients, and centre both."""
+    def _fit_network(self, model: FoldModel, held_out: Tensor | None, tick: Callable[[float], None]) -> None:
+        """Train the network, and weigh it against the linear model on the validation patients."""
         with self.randomness.turn():
             network = self.design.build_network()
         if self.start is not None:
@@ -146,7 +151,3 @@ class _Fit:
             gains, _ = best_gains(head.take(validation), model.bias[head.columns], own)
             model.gains[head.columns] = (1 - share) * gains[0]
             model.linear[:, head.columns] *= share * gains[-1]
-        rows = self.randomness.numpy.permutation(len(self.parts))[:INTERCEPT_PATIENTS]
-        logits = model.network_logits(self.patients, rows, lambda: tick(0))
-        logits = model.logits(None if means is None else means[rows], logits)
-        model.bias += torch.cat([head.take(rows).intercept(logits[:, head.columns]) for head in self.heads])

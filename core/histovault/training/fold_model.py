@@ -21,7 +21,7 @@ from histovault.training.batches import pad, scoring_batches
 from histovault.training.design import Design
 from histovault.training.losses import link
 
-TENSORS = ("centre", "scales", "erased", "gains", "linear", "bias")
+TENSORS = ("centre", "scales", "gains", "linear", "bias")
 NETWORK = "network."
 HUGE_BAG_VALUES = 1 << 25
 _HUGE_BAG = threading.Lock()
@@ -44,7 +44,6 @@ class FoldModel:
         design: What it is.
         centre: (width,), taken from every tile.
         scales: (width,), which then multiply it.
-        erased: (width, directions), which are then projected out.
         gains: (outputs,).
         linear: (width, outputs).
         bias: (outputs,).
@@ -56,7 +55,6 @@ class FoldModel:
     design: Design
     centre: Tensor
     scales: Tensor
-    erased: Tensor
     gains: Tensor
     linear: Tensor
     bias: Tensor
@@ -66,11 +64,7 @@ class FoldModel:
 
     def scale_(self, features: Tensor) -> Tensor:
         """Turn float32 features into the model's inputs, in place."""
-        features.sub_(self.centre.to(features.device)).mul_(self.scales.to(features.device))
-        if self.erased.numel():
-            rows, erased = features.view(-1, features.shape[-1]), self.erased.to(features.device)
-            rows.addmm_(rows @ erased, erased.T, alpha=-1)
-        return features
+        return features.sub_(self.centre.to(features.device)).mul_(self.scales.to(features.device))
 
     def batch(self, bags: Sequence[Tiles], covariates: Mapping[str, np.ndarray]) -> Bags:
         """The network's input."""
@@ -105,7 +99,7 @@ class FoldModel:
             return logits
         vectors = self.scale_(torch.tensor(means, dtype=torch.float32))
         if self.estimators:
-            return logits + torch.tensor(estimators.logits(self.estimators, self.design, vectors.numpy()))
+            logits = logits + torch.tensor(estimators.logits(self.estimators, self.design, vectors.numpy()))
         return logits + vectors @ self.linear
 
     def scores(self, logits: Tensor) -> np.ndarray:

@@ -102,6 +102,8 @@ def share_settings(specs: Sequence[AggregatorSpec], given: Mapping[str, Any]) ->
 def read_cohort(tables: Any, options: TrainOptions) -> Cohort:
     """The patients who meet `where`."""
     cohort = load_cohort([*several(tables), *several(options.splits)], options.table_options)
+    for name in several(options.same_as):
+        cohort.column(name)
     if options.where is None:
         return cohort
     chosen = select(cohort.table.assign(patient=cohort.table.index), options.where)

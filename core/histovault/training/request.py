@@ -32,6 +32,7 @@ class TrainOptions:
         settings: Of the aggregator and the trainer. In a sweep, `clam.hidden` is for `clam` alone.
         seed: Of the folds and the training.
         audit: Audit each new version.
+        same_as: Columns that are near-synonyms of the target, which that audit is not to count.
         workers: Folds that run at once on this machine. Default: as many as it has cores, or GPUs.
         cache_gb: Memory for features. What does not fit streams from the store.
         trust_remote_code: Allow a published slide encoder to run its publisher's code.
@@ -54,6 +55,7 @@ class TrainOptions:
     settings: Mapping[str, Any] = field(default_factory=dict)
     seed: int = 0
     audit: bool = True
+    same_as: str | Sequence[str] = ()
     workers: int | None = None
     cache_gb: float = 1.5
     trust_remote_code: bool = False

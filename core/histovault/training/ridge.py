@@ -1,4 +1,4 @@
-"""Logistic, multinomial or Cox regression, with the ridge penalty chosen by inner cross-validation."""
+"""Logistic, multinomial or Cox regression, averaged over ridge penalties by inner cross-validation."""
 
 from dataclasses import dataclass, replace
 
@@ -6,10 +6,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from histovault.training.calibration import best_gains
 from histovault.training.losses import Head
 from histovault.training.scaling import feature_scales, principal_axes
 
-PENALTIES = 10.0 ** np.arange(1.5, -4.1, -0.5)
+DECADES = np.arange(1, -3.1, -0.5).tolist()
+"""The penalties that are tried, in powers of ten from the usual one."""
+DECADES_SPREAD = 0.35
+HOPELESS_COST = 3.0
 INNER_FOLDS = 5
 ENOUGH_HELD_OUT = 1000
 CURVATURE = 0.15
@@ -36,20 +40,32 @@ def fit_ridge(vectors: Tensor, head: Head, inner_parts: np.ndarray) -> RidgeFit:
     held_out = (inner[:, None] == torch.arange(folds)).float()
     counted = torch.cat([1 - held_out, torch.ones(len(vectors), 1)], dim=1)
 
-    weights = torch.zeros(len(variances), folds + 1, head.outputs)
-    biases = head.intercept(torch.zeros(len(vectors), head.outputs)).repeat(folds + 1, 1)
-    path: list[tuple[float, Tensor, Tensor, Tensor]] = []
-    for penalty in PENALTIES:
+    base = head.intercept(torch.zeros(len(vectors), head.outputs))
+    weights, biases = torch.zeros(len(variances), folds + 1, head.outputs), base.repeat(folds + 1, 1)
+    tested = np.flatnonzero(inner < folds)
+    validation, labelled = torch.from_numpy(inner_parts[tested] == 0), int((head.weights[tested] > 0).sum())
+    path: list[tuple[Tensor, Tensor, Tensor]] = []
+    costs: list[float] = []
+    for decades in DECADES:
+        penalty = usual_penalty(*vectors.shape) * 10**decades
         steps = (CURVATURE * variances + penalty).rsqrt()[:, None, None]
         weights, biases = _solve(scores, head, counted, (weights, biases), steps, penalty)
-        logits = torch.tensordot(scores, weights, 1) + biases
-        loss = float(head.loss(logits[:, :-1], held_out) @ held_out.sum(0) / held_out.sum())
-        path.append((loss, weights[:, -1], biases[-1], logits[:, 0]))
-        if len(path) > 2 and loss > path[-2][0] > path[-3][0]:
+        logits = (torch.tensordot(scores, weights, 1) + biases - base)[tested, inner[tested]]
+        # Judged at its best gain, or a weak signal would get the penalty that merely makes it modest.
+        (gain,), loss = best_gains(head.take(tested), base, [logits])
+        path.append((gain * weights[:, -1], gain * (biases[-1] - base), gain * logits[validation]))
+        costs.append(labelled * loss + (decades / DECADES_SPREAD) ** 2 / 2)
+        if costs[-1] > min(costs) + HOPELESS_COST:
             break
-    _, best, bias, logits = min(path, key=lambda fit: fit[0])
-    weight = scales[:, None] * (axes @ best)
-    return RidgeFit(weight, bias - centre @ weight, logits[inner_parts == 0])
+    shares = (-torch.tensor(costs)).softmax(0)
+    mixed, bias, logits = (torch.tensordot(shares, torch.stack(part), 1) for part in zip(*path, strict=True))
+    weight = scales[:, None] * (axes @ mixed)
+    return RidgeFit(weight, base + bias - centre @ weight, base + logits)
+
+
+def usual_penalty(patients: int, width: int) -> float:
+    """The centre of the prior. Few positives cannot tell penalties apart, and then it decides."""
+    return 0.12 * width / patients
 
 
 def _solve(

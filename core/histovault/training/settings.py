@@ -26,6 +26,7 @@ RANGES = {
     "averaging": (0, 0.9999),
     "linear_share": (0, 1),
     "dependence_penalty": (0, 1000),
+    "decorrelation": (0, 10_000),
 }
 
 
@@ -47,7 +48,7 @@ class TrainerSettings:
         standardise: Centre and scale each feature, by the training patients.
         linear_share: The weight of a ridge model on the mean vector, beside the network.
         reweight: With `adjust_for`, weigh patients so that label and confounder are unrelated.
-        erase: With `adjust_for`, project out the directions in which the confounder moves the features.
+        decorrelation: With `adjust_for`, how hard a linear term cancels the scores' link to the confounder.
         dependence_penalty: With `adjust_for`, the weight of the scores' dependence on the confounder.
         precision: Of training steps: `auto`, `float32` or `bfloat16`. Scoring is in float32.
         device: `auto`, `cpu` or `cuda`.
@@ -66,7 +67,7 @@ class TrainerSettings:
     standardise: bool = True
     linear_share: float = 0.0
     reweight: bool = False
-    erase: bool = True
+    decorrelation: float = 15.0
     dependence_penalty: float = 0.0
     precision: str = "auto"
     device: str = "auto"
