@@ -78,7 +78,7 @@ def shuffled(project):
 def origin(project):
     project.import_features([DATA / "tcga" / "pancancer_mean.npz"], features="pancancer")
     options = {"features": "pancancer", "fold_column": None}
-    for model in train(project, cohort("pancancer"), "cancer_type", ["blend", "linear"], **options).models:
+    for model in train(project, cohort("pancancer"), "cancer_type", ["linear", "mlp"], **options).models:
         others = ", ".join(
             f"{name} {model.metrics[name]:.3f}" for name in ("balanced_accuracy", "top_1", "top_3")
         )
@@ -86,7 +86,7 @@ def origin(project):
 
 
 def survival(project):
-    names = ["blend", "linear", "abmil"]
+    names = ["linear", "blend"]
     for model in train(project, cohort("brca"), None, names, time="months", event="event").models:
         yield Row(f"{model.aggregator}, breast survival", f"concordance {interval(model.metrics, 'c_index')}")
 
@@ -101,7 +101,7 @@ def gap(model, target, by):
 
 def adjusted(project):
     for target, by in [("ER", "TP53"), ("TP53", "grade")]:
-        names = ["blend", "linear", "clam"]
+        names = ["blend", "linear"]
         plain, fair = (
             train(project, cohort("brca"), target, names, adjust_for=one).models for one in (None, by)
         )

@@ -28,8 +28,8 @@ class Splits:
     @classmethod
     def of_folds(cls, folds: np.ndarray, names: Iterable[object]) -> Splits:
         """Each fold tests its own patients and trains on all the others."""
-        names = tuple(map(str, names))
-        return cls(names, np.where(folds[:, None] == np.arange(len(names)), TEST, TRAIN).astype(np.int8))
+        texts = tuple(map(str, names))
+        return cls(texts, np.where(folds[:, None] == np.arange(len(texts)), TEST, TRAIN).astype(np.int8))
 
     def training(self, fold: int) -> np.ndarray:
         """The rows that a fold may learn from, those for validation included."""

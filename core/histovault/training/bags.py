@@ -45,7 +45,7 @@ class Tiles:
         if len(slides) == 1:
             return slides[0]
         places = [
-            slide.places + np.float32([0, 0, number])
+            slide.places + np.array([0, 0, number], np.float32)
             for number, slide in enumerate(slides)
             if slide.places is not None
         ]

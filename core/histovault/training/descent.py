@@ -2,6 +2,7 @@
 
 import copy
 import math
+import sys
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -18,7 +19,7 @@ from histovault.training.fold_model import FoldModel
 from histovault.training.losses import Head
 from histovault.training.randomness import FoldRandomness
 
-FEWEST_STEPS = 48
+FEWEST_STEPS = 96
 """Before any weights are kept: a few validation patients often prefer a network that has learned nothing."""
 FEWEST_STEPS_PER_EPOCH = 12
 SMALLEST_BATCH = 8
@@ -41,7 +42,7 @@ class Descent:
         self.network = copy.deepcopy(self.averaged).train()
         randomness.take_over_dropout(self.network)
         self.sampler = TileSampler(settings, model.design.spatial, randomness.numpy)
-        self.lengths = patients.lengths().clip(max=settings.max_tiles or None)
+        self.lengths = patients.lengths().clip(max=settings.max_tiles or sys.maxsize)
         self.weights, self.averages = list(self.network.parameters()), list(self.averaged.parameters())
         self.optimiser = torch.optim.AdamW(
             self.weights, settings.learning_rate, weight_decay=settings.weight_decay, fused=True

@@ -87,7 +87,7 @@ class Ensemble:
                     tiles, {key: values[row : row + 1] for key, values in codes.items()}
                 )
                 advance()
-        result = {}
+        result: dict[str, np.ndarray] = {}
         for column, folds in zip(self.columns, scores.T, strict=True):
             result |= {column: folds.mean(0), f"{column}_spread": folds.std(0)}
         return pd.DataFrame(result, index=list(bags))

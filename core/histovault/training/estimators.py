@@ -39,7 +39,9 @@ def fit(design: Design, vectors: np.ndarray, head: Head, seed: int) -> Any:
     if head.task == "survival":
         if is_classifier(estimator):
             raise InputError(f"'{design.spec.name}' is a classifier. For survival, use --aggregator linear.")
-        labels = np.rec.fromarrays([labels == 1, head.times.numpy()[rows]], names=["event", "time"])
+        labels = np.rec.fromarrays(
+            [labels == 1, head.times.numpy()[rows]], dtype=[("event", bool), ("time", float)]
+        )
     elif not hasattr(estimator, "predict_proba"):
         estimator = CalibratedClassifierCV(estimator, cv=3, ensemble=False)
     return estimator.fit(vectors[rows], labels, **({"sample_weight": weights} if weighted else {}))

@@ -22,7 +22,8 @@ from histovault.training.ridge import fit_ridge
 from histovault.training.scaling import feature_scales
 
 SCALING_PATIENTS, SCALING_TILES = 256, 64
-CENTRING_PATIENTS = 2000
+CENTRING_PATIENTS, VALIDATION_PATIENTS = 2000, 1000
+"""Enough for their purpose, and the pairs of a ranking loss grow with the square."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -142,10 +143,12 @@ class _Fit:
             [head.intercept(torch.zeros(len(self.parts), head.outputs)) for head in self.heads]
         )
         validation, share = np.flatnonzero(self.parts == 0), self.design.linear_share
+        every = -(-len(validation) // VALIDATION_PATIENTS)
+        validation = validation[::every]
         descent = Descent(model, self.patients, self.heads, self.randomness)
         parts = [(1 - share) * descent.run(np.flatnonzero(self.parts), validation, tick)]
         if held_out is not None:
-            parts.append(share * (held_out - model.bias))
+            parts.append(share * (held_out[::every] - model.bias))
         for head in self.heads:
             own = [part[:, head.columns] for part in parts]
             gains, _ = best_gains(head.take(validation), model.bias[head.columns], own)

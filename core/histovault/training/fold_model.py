@@ -124,7 +124,8 @@ class FoldModel:
     def from_files(cls, design: Design, files: Mapping[str, bytes]) -> FoldModel:
         """The model that `files` gave, on a GPU if there is one."""
         tensors = safetensors.torch.load(files["safetensors"])
-        model = cls(design, **{name: tensors.pop(name) for name in TENSORS})
+        centre, scales, gains, linear, bias = map(tensors.pop, TENSORS)
+        model = cls(design, centre, scales, gains, linear, bias)
         if design.spec.estimator:
             model.estimators = estimators.load(files["skops"], design)
         if design.has_network:

@@ -25,7 +25,7 @@ def fold_metrics(
     rankings = np.array([_ranking(target, *fold) for fold in folds])
     values, variances = rankings[~np.isnan(rankings[:, 0])].T
     scores, codes = (np.concatenate(parts) for parts in zip(*folds, strict=True))
-    name, metrics = main_metric(target), {"patients": float(patients)}
+    name = main_metric(target)
     mean, error, spread = np.nan, np.nan, np.nan
     if len(values):
         # Splits whose test patients overlap are worth only as many folds as they have different patients.
@@ -33,7 +33,13 @@ def fold_metrics(
         mean, spread = values.mean(), values.std()
         error = np.sqrt(variances.mean() / independent)
     low, high = np.clip([mean - Z_95 * error, mean + Z_95 * error], 0, 1)
-    metrics = {name: mean, f"{name}_low": low, f"{name}_high": high, f"{name}_sd": spread, **metrics}
+    metrics = {
+        name: mean,
+        f"{name}_low": low,
+        f"{name}_high": high,
+        f"{name}_sd": spread,
+        "patients": patients,
+    }
     if len(codes):
         metrics |= _pooled(target, scores, codes)
     return {key: float(value) for key, value in metrics.items()}

@@ -63,7 +63,7 @@ class TrainedModel:
     @property
     def details(self) -> dict[str, pd.DataFrame]:
         """By title: confusion matrices, each class's sensitivity and specificity, and survival tables."""
-        tables = {}
+        tables: dict[str, pd.DataFrame] = {}
         for target in self.saved.targets:
             rows, scores, codes = _tested(self.saved, target)
             if target.task == "survival":

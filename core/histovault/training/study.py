@@ -53,7 +53,7 @@ class Study:
             self,
             cohort=self.cohort.subset(members),
             patients=self.patients[rows],
-            slides=[self.slides[row] for row in rows],
+            slides=[self.slides[row] for row in rows.tolist()],
             labels=[codes[rows] for codes in self.labels],
             twins=self.twins[rows],
             splits=self.splits.take(rows),

@@ -1,7 +1,7 @@
 """Clustering-constrained attention (Lu et al. 2021)."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -46,7 +46,7 @@ class Clam(nn.Module):
         if self.settings["per_class"]:
             scores = self.head["attention"](scores)
         pooled = attention_pool(tiles, scores, bags.mask, bags.tile_weights)
-        judge = self.head["bag"]
+        judge = cast(nn.Linear, self.head["bag"])
         logits = ((pooled * judge.weight).sum(2) + judge.bias) @ self.signs
         return BagOutput(
             logits,
