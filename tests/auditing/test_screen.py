@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy import stats
+from statsmodels.stats.contingency_tables import Table2x2
 
 import histovault as hv
 from histovault_stores.bag import Bag
@@ -48,13 +49,11 @@ def test_against_a_second_cohort(cli):
         "b.csv", index=False
     )
     found = cli("screen", "a.csv", "--against", "b.csv", "--json").json
-    assert [(row["first"], row["second"]) for row in found["changes"] if row["q"] < 0.05][0] == (
-        "MSI",
-        "BRAF",
-    )
-    assert (
-        next(row["q"] for row in found["changes"] if (row["first"], row["second"]) == ("MSI", "KRAS")) > 0.05
-    )
+    changes = {(row["first"], row["second"]): row for row in found["changes"]}
+    tables = (pd.read_csv(name) for name in ("a.csv", "b.csv"))
+    here, there = (Table2x2(pd.crosstab(one["MSI"], one["BRAF"]) + 0.5).oddsratio for one in tables)
+    assert changes["MSI", "BRAF"]["change"] == pytest.approx(np.log2(there / here))
+    assert changes["MSI", "BRAF"]["q"] < 0.05 < changes["MSI", "KRAS"]["q"]
     assert "In b.csv, these links differ: MSI and BRAF" in Path(found["report"]).read_text(encoding="utf-8")
     cohort()[["patient", "age"]].to_csv("c.csv", index=False)
     assert cli("screen", "a.csv", "--against", "c.csv").status == cli("screen", "c.csv").status == 2

@@ -234,6 +234,7 @@ def test_roles_of_usual_column_names():
         "centre_id": "site",
         "Neoplasm Histologic Grade": "grade",
         "ajcc_pathologic_tumor_stage": "stage",
+        "Neoplasm Disease Stage American Joint Committee on Cancer Code": "stage",
         "TMB (nonsynonymous)": "tmb",
         "age_at_diagnosis": "age",
         "GENDER": "sex",

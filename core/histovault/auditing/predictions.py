@@ -60,10 +60,12 @@ def _score_columns(table: TableSource, columns: Columns) -> dict[str, tuple[str,
             f"There are {len(wanted)} labels for {len(scores)} scores. Give one --label for each --score."
         )
     header = list(read_table(table).columns)
-    found = {}
+    found, spelled = {}, {name: spelling(name) for name in header if spelling(name).startswith("p ")}
     for label in wanted or header:
-        by_class = [name for name in header if spelling(name).startswith(spelling(f"P_{label}") + " ")]
-        if own := matching_columns(header, f"P_{label}") or (by_class if len(by_class) > 1 else []):
+        start = spelling(f"P_{label}")
+        exact = [name for name, words in spelled.items() if words == start]
+        by_class = [name for name, words in spelled.items() if words.startswith(f"{start} ")]
+        if own := matching_columns(exact, f"P_{label}") or (by_class if len(by_class) > 1 else []):
             found[label] = tuple(own)
         elif wanted:
             raise InputError(f"There is no column 'P_{label}'. Name the score of '{label}' with --score.")

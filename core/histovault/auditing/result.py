@@ -15,6 +15,7 @@ from histovault.auditing.variables import Variable
 from histovault.plugin.analysis import AuditSettings
 
 MOST_PRINTED_LINES = 12
+MOST_PRINTED_CAUTIONS = 4
 FINDING_COLUMNS = (
     "target class by verdict auroc adjusted_auroc q gap gap_low gap_high shift baseline_auroc gain q_gain "
     "worst_stratum worst_auroc n positives missing reason cut decides failed levels unjudged_strata "
@@ -103,7 +104,9 @@ class AuditResult:
             lines = self.lines[metrics["target"]]
             said += [f"{wording.overall_sentence(metrics)} {wording.verdict_sentence(lines)}"]
             said += map(str, lines[:most])
-        return [*said, *self.subject.remarks, *self.cautions, *self.failures]
+        more = len(self.cautions) - MOST_PRINTED_CAUTIONS
+        cautions = self.cautions[:MOST_PRINTED_CAUTIONS] + [f"There are {more} more cautions."] * (more > 0)
+        return [*said, *self.subject.remarks, *cautions, *self.failures]
 
     def write_report(self, path: str | os.PathLike[str]) -> Path:
         """Write the HTML report, with its tables as CSV and its figures as SVG.

@@ -165,7 +165,10 @@ class TargetAudit:
 
     def _overall(self) -> dict[str, Any]:
         target = self.target
-        areas = [stats.auroc_interval(*arrays, target.times) for _, *arrays in against_the_rest(target)]
+        areas = [
+            stats.auroc_interval(scores, labels, target.times)
+            for _, scores, labels in against_the_rest(target)
+        ]
         many = target.task == "multiclass"
         return {
             "target": target.name,
@@ -213,7 +216,7 @@ class TargetAudit:
                 if evidence.p is not None:
                     tests[name].append((finding, index, evidence))
         for name, said in tests.items():
-            q_values = stats.benjamini_hochberg([evidence.p for *_, evidence in said])
+            q_values = stats.benjamini_hochberg(np.array([evidence.p for *_, evidence in said]))
             for (finding, index, evidence), q in zip(said, q_values, strict=True):
                 if q >= self.target.audit.alpha:
                     finding.opinions[index] = name, Evidence(verdict="clear")

@@ -6,6 +6,7 @@ from typing import Any
 
 from histovault.errors import listing
 from histovault.plugin.analysis import AuditSettings
+from histovault.stats.roles import role_of
 
 Row = Mapping[str, Any]
 
@@ -38,11 +39,11 @@ def _faults(finding: Row, strata: Sequence[Row], task: str, settings: AuditSetti
         )
     if shift >= settings.shift:
         share = f"{shift:.0%} of what" if shift < 1 else "more than"
-        sizes.append(f"moves the scores by {share} the {'outcome' if task == 'survival' else 'label'} does")
+        sizes.append(f"moves scores by {share} the {'outcome' if task == 'survival' else 'label'} does")
     faults = []
     if sizes and finding.get("q", nan) < settings.alpha:
         alike = "the same outcome" if task == "survival" else f"the same {finding['target']}"
-        faults.append(f"Patients with {alike} score differently by {by}, which {' and '.join(sizes)}.")
+        faults.append(f"Among patients with {alike}, scores differ by {by}. That {' and '.join(sizes)}.")
     weak = [
         f"{stratum['auroc']:.2f} where {by} is {stratum['level']}"
         for stratum in strata
@@ -66,8 +67,10 @@ def _doubts(finding: Row, task: str, settings: AuditSettings) -> list[str]:
     if finding["levels"] < 2:
         return [f"These patients have {'a single value' if finding['n'] else 'no values'} of {by}."]
     if cannot_be_told_apart(finding, settings):
+        hint = [] if role_of(by) else ["If it only restates the target, say so with --same-as."]
         return [
-            f"Here {by} and {target} cannot be told apart: nearly every level of {by} holds a single class."
+            f"Here {by} and {target} cannot be told apart: nearly every level of {by} holds a single class.",
+            *hint,
         ]
     if min(positives, others) < settings.smallest_class:
         kind = "events" if task == "survival" else "patients of one class"

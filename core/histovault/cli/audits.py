@@ -100,7 +100,7 @@ def audit(
         **_settings(settings, permutations, seed),
     }
     shared["table_options"] = hv.TableOptions(patient_column, slide_column, missing or (), skip_conflicts)
-    columns = {
+    columns: dict[str, Any] = {
         "label": label,
         "score": score,
         "fold_column": fold_column,

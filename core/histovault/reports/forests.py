@@ -39,7 +39,7 @@ def _axis(canvas: Canvas, low: float, left: float, right: float, top: float, bot
     return x
 
 
-def _headings(canvas: Canvas, columns: dict[str, float]) -> None:
+def _headings(canvas: Canvas, columns: dict[str, int]) -> None:
     for heading, x in columns.items():
         canvas.text(x, 10, heading, "end", fill=MUTED, font_size=11)
 
@@ -134,10 +134,11 @@ def doughnuts(
     Every stratum has a column of its own, so labels cannot overlap.
     """
     left, top, bottom, step = 46, 26, 206, (WIDTH - 46) / (SLOTS + 1)
-    canvas = Canvas(left + step * (1 + sum(len(strata) for _, strata in groups)) + 1, bottom + 72)
+    canvas = Canvas(WIDTH + 1, bottom + 72)
+    right = left + step * (1 + sum(len(strata) for _, strata in groups))
     low = _lowest([row["auroc"] for _, strata in groups for row in strata])
     y = scale(low, 1, bottom, top)
-    canvas.grid(ticks(low, 1), y, left, canvas.width, upright=False)
+    canvas.grid(ticks(low, 1), y, left, right, upright=False)
     canvas.text(
         0,
         0,

@@ -72,6 +72,7 @@ def score_shift(
     levels' offsets, less what noise explains, over the label's coefficient. Given `folds`, both are taken
     within folds. It is NaN where the fit cannot tell levels from labels.
     """
+    scores = scores / (np.abs(scores).max() or 1)
     scores = (scores - scores.mean()) / (scores.std() or 1)
     table = count_table(blocks, levels)
     inverse, freedom = _inverse_scatter(table, np.ones(len(table)))

@@ -10,7 +10,8 @@ ROLES = {
         r"(site|cent(er|re)|hospital|institution|tss)( (id|code|name))?",
         "grade": r"(.* )?grad(e|ing)",
         # The T, N and M of a stage are not the stage.
-        "stage": r"(?!.*\b([cp]?[tnm]|(tumou?r|node|metastasis) stage code)\b)(.* )?stage( code| group)?",
+        "stage": r"(?!.*\b([cp]?[tnm]|(tumou?r|node|metastasis) stage code)\b)"
+        r"(.* )?stage( code| group| american joint .*)?",
         "tmb": r"tmb( .*)?|tumou?r mutation(al)? burden",
         "sex": r"(patient )?(sex|gender)",
         "race": r"(patient )?race( category)?",

@@ -42,7 +42,7 @@ def losses(target: Target) -> Evidence | None:
     compared = {"the label": (pd.Series(names[target.labels.astype(int)]), target.lost["lost_label"])}
     if site := column_for("site", target.covariates.columns):
         compared[site] = target.covariates[site], target.lost[site]
-    rows = []
+    rows: list[dict[str, object]] = []
     for reason, positions in sorted(target.lost.groupby("lost_because").indices.items()):
         row = {"lost_because": reason, "patients": len(positions), "compared_by": None, "p": np.nan}
         tests = [
