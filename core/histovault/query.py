@@ -10,7 +10,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import reduce
-from typing import Any
+from typing import Any, TypeAlias
 
 import pandas as pd
 
@@ -42,7 +42,7 @@ _TOKEN = re.compile(
 )
 
 Extra = Callable[[str], pd.Series | None]
-Operand = pd.Series | str | float
+Operand: TypeAlias = pd.Series | str | float
 
 
 def select(table: pd.DataFrame, expression: str, extra: Extra | None = None) -> pd.Series:

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from histovault_registry.errors import RegistryError
-from histovault_registry.session import EXPERIMENT, mlflow_client
+from histovault_registry.session import EXPERIMENT, EXPERIMENT_TAGS, mlflow_client
 from histovault_registry.tags import AUDIT_OF, PREFIX, AuditRuns, StoredVersion
 from histovault_registry.version import Version
 from histovault_registry.weights import folder_digest, folder_stamp
@@ -126,7 +126,7 @@ class LocalBackend:
         with tempfile.TemporaryDirectory(prefix=".new-", dir=self.folder) as scratch:
             draft = Path(scratch, self.database.name)
             with self._client(draft) as client:
-                client.create_experiment(EXPERIMENT, self.artifacts.as_uri())
+                client.create_experiment(EXPERIMENT, self.artifacts.as_uri(), EXPERIMENT_TAGS)
             with closing(sqlite3.connect(draft)) as database, database:
                 # MLflow's own default experiment would write to ./mlruns.
                 default = f"{self.artifacts.as_uri()}/default"

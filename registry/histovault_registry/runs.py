@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 from histovault_registry.errors import RegistryError
 from histovault_registry.records import AuditRecord, ModelFacts
-from histovault_registry.session import EXPERIMENT, unless_it_exists
+from histovault_registry.session import EXPERIMENT, EXPERIMENT_TAGS, unless_it_exists
 from histovault_registry.weights import DIGEST_FILE
 
 if TYPE_CHECKING:
@@ -38,7 +38,7 @@ def new_run(client: MlflowClient, name: str, tags: Mapping[str, str]) -> Iterato
     experiment = client.get_experiment_by_name(EXPERIMENT)
     if experiment is None:
         with unless_it_exists():
-            client.create_experiment(EXPERIMENT)
+            client.create_experiment(EXPERIMENT, tags=EXPERIMENT_TAGS)
         experiment = client.get_experiment_by_name(EXPERIMENT)
     if experiment.lifecycle_stage != "active":
         raise RegistryError(

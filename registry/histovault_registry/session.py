@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from mlflow import MlflowClient
 
 EXPERIMENT = "histovault"
+EXPERIMENT_TAGS = {"mlflow.experimentKind": "custom_model_development"}  # pages for runs, not for chat traces
 NO_TELEMETRY = {"MLFLOW_DISABLE_TELEMETRY": "true"}
 _PROGRESS_BAR = "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR"
 

@@ -22,6 +22,11 @@ SETTINGS = {
     "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",  # several idle processes, for features that we lack
     "MLFLOW_ENABLE_AI_GATEWAY": "false",
     "MLFLOW_MODEL_CATALOG_URI": "",  # else it fetches a list of language models from the internet
+    # Its chat assistant would run commands for any user of this machine, and its start would clean up in
+    # Docker. So confine the assistant to Docker, and let the server find no Docker.
+    "MLFLOW_ENABLE_ASSISTANT_SANDBOX": "true",
+    "DOCKER_HOST": f"unix://{os.devnull}",
+    "PATH": "",
 }
 
 

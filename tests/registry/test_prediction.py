@@ -15,6 +15,8 @@ from PIL import Image
 
 from histovault import InputError, Project
 from histovault.reports.heatmap import COLOURS, PICTURE_SIDE_PX, heat_raster
+from histovault_stores.bag import Bag, SlideRecord
+from histovault_stores.recipe import Recipe
 from support.marked import TILE_PX, marked, stored_cohort, write_scn
 from support.registries import finding, record
 from support.slides import GLASS, write_svs
@@ -243,3 +245,18 @@ def test_overlapping_heat_is_the_mean(rows):
         layers[layer, y : y + side, x : x + side] = heat
     tiles = pd.DataFrame(rows, columns=["x", "y", "side", "heat"]) * [4, 4, 4, 1]
     np.testing.assert_allclose(heat_raster(tiles, 4, (9, 12)), layers.mean(0).filled(np.nan), atol=1e-9)
+
+
+def test_imported_features_in_microns_land_on_their_slide(trained, tmp_path):
+    toy = trained.features("toy")
+    imported = trained.store.create("stamp", Recipe(width=8, tile_um=32, unknowns_id="stamp"))
+    for slide in toy:
+        bag = toy.read(slide)
+        imported.write(slide, Bag(bag.features, bag.x / 2, bag.y / 2), SlideRecord(coordinate_unit="um"))
+    options = {"target": "mark", "aggregator": "linear", "audit": False}
+    for features in ("toy", "stamp"):
+        trained.train(tmp_path / "cohort.csv", features=features, model=features, **options)
+    own, theirs = (trained.heatmap(model, tmp_path / "slides/003.1.svs").tiles for model in ("toy", "stamp"))
+    pd.testing.assert_frame_equal(own, theirs, atol=1e-4)
+    with pytest.raises(InputError, match="imported"):
+        trained.predict("stamp", tmp_path / "slides/003.1.svs")

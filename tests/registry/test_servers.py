@@ -30,7 +30,7 @@ def server(tmp_path_factory):
     """Its address, and the folder in which it keeps the files that it is sent."""
     folder = ready_project(tmp_path_factory.mktemp("server")) / "registry"
     with closing(sqlite3.connect(folder / "mlflow.db")) as database, database:
-        database.execute("DELETE FROM experiments WHERE name = 'histovault'")
+        database.execute("UPDATE experiments SET name = 'theirs' WHERE name = 'histovault'")
     port = free_port()
     command = [
         sys.executable,

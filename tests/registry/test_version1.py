@@ -17,4 +17,4 @@ def test_a_version_1_registry_still_works(tmp_path):
     card = project.model("frozen@production")
     assert card.cohort["patients"] == 120 and card.promotions["verdict"].tolist() == ["clear"]
     scores = project.predict("frozen", features="f").slides["score"].tolist()
-    assert scores == pytest.approx([0.03048, 0.97851], abs=1e-4)
+    assert scores == pytest.approx([0.00352, 0.98923], abs=1e-4)

@@ -48,7 +48,7 @@ def race(path, cohort):
 
 
 def kill(path, cohort):
-    """Where the job writes to the registry, twins of it go first: each is killed one write later than the last."""
+    """Where the job writes to the registry, twins go first, each killed one write later than the last."""
     from mlflow import MlflowClient
 
     def twin(writes, step):
@@ -76,7 +76,8 @@ def kill(path, cohort):
                 verdicts = [version.verdict for version in Project(path).registry.versions()]
                 print(step.__name__, job.exitcode, *verdicts, flush=True)
                 if job.exitcode != -signal.SIGKILL:
-                    return write()
+                    break
+            return write()
 
         return call
 

@@ -220,7 +220,7 @@ def _print_models(table: pd.DataFrame, as_json: bool) -> None:
     if as_json:
         print_json({"models": table})
     elif table.empty:
-        print("No model versions.")
+        print("No model version fits.")
     else:
         variables = [
             f"by {', '.join(row.confounded_by)}"

@@ -85,6 +85,8 @@ class Subject:
 
 def locate(finder: Finder, slide: str | os.PathLike[str]) -> tuple[Inputs, SlideFile]:
     """A slide's features and its file, from either its path or its id."""
+    if finder.saved.recipe.level == "slide":
+        raise InputError("This model sees one vector for each slide, so it has no heatmap. Use one of tiles.")
     if Path(slide).expanduser().exists():
         files = find_slides(slide)
         if len(files) > 1:
