@@ -1,4 +1,7 @@
-"""The AUROCs in docs/aggregators.md. Name parts to run only those: er, arrangement, transfer."""
+"""The AUROCs in docs/aggregators.md.
+
+Name parts (er, arrangement, transfer) to run only those, and aggregators to narrow `er` to them.
+"""
 
 import logging
 import sys
@@ -39,7 +42,8 @@ def auroc(project, cohort, features="hipt", **options):
 def er(project):
     cohort = tcga(project, "brca").dropna(subset="ER")
     labels = cohort.groupby("patient")["ER"].first()
-    for seed, name in enumerate(ON_TCGA):
+    for name in [name for name in ON_TCGA if name in sys.argv] or ON_TCGA:
+        seed = ON_TCGA.index(name)
         shuffled = pd.Series(np.random.default_rng(seed).permutation(labels), labels.index)
         tables = cohort, cohort.assign(ER=cohort["patient"].map(shuffled))
         real, null = (

@@ -1,7 +1,7 @@
 import torch
 from torch.nn import functional
 
-from histovault.plugin import Bags, ModelShape
+from histovault.plugin import Bags, CheckOptions, ModelShape, conformance_checks
 from histovault.plugin.catalogue import Catalogue
 from histovault_plugins.aggregators import nystrom
 
@@ -15,15 +15,15 @@ def network():
 def test_nystrom_attention_is_the_formula_of_its_paper(monkeypatch):
     monkeypatch.setattr(nystrom, "INVERSE_STEPS", 25)
     torch.manual_seed(0)
-    query, key, value = torch.randn(3, 1, 2, 16, 8) * 2
+    query, key, value = (torch.randn(3, 1, 2, 4, 1, 8) + torch.randn(3, 1, 2, 4, 10, 8)).flatten(3, 4)
 
     def kernel(left, right):
         return (left @ right.mT / 8**0.5).softmax(-1)
 
-    query_marks, key_marks = (part.unflatten(2, (4, 4)).mean(3) for part in (query, key))
+    query_marks, key_marks = (part.unflatten(2, (4, 10)).mean(3) for part in (query, key))
     inverse = torch.linalg.pinv(kernel(query_marks, key_marks))
     expected = kernel(query, key_marks) @ inverse @ kernel(query_marks, key) @ value
-    found = nystrom.attend(query, key, value, torch.ones(1, 16, dtype=bool), 4)
+    found = nystrom.attend(query, key, value, torch.ones(1, 40, dtype=bool), 4)
     torch.testing.assert_close(found, expected, atol=1e-3, rtol=1e-3)
 
 
@@ -34,6 +34,13 @@ def test_nystrom_attention_is_near_exact_attention_where_neighbours_are_alike():
     found = nystrom.attend(query, key, value, torch.ones(1, 320, dtype=bool), 16)
     exact = functional.scaled_dot_product_attention(query, key, value)
     assert (found - exact).norm() < 0.2 * exact.norm()
+
+
+def test_the_contract_holds_where_exact_and_approximate_bags_share_a_batch():
+    options = CheckOptions({"hidden": 16, "landmarks": 4})
+    for check in conformance_checks(Catalogue().aggregator("transmil"), options):
+        if "worker" not in str(check):
+            check()
 
 
 def test_the_position_code_is_three_convolutions_on_the_folded_bag():

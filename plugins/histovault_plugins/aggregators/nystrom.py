@@ -5,21 +5,23 @@ from torch import Tensor
 from torch.nn.functional import adaptive_avg_pool2d, scaled_dot_product_attention
 
 INVERSE_STEPS = 6
+EXACT_TOKENS_PER_LANDMARK = 8
+"""Up to here, exact attention costs less than inverting the landmarks' kernel."""
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, landmarks: int) -> Tensor:
     """Attention over (bags, heads, tokens, width), where `mask` marks each bag's leading real tokens.
 
-    A bag with no more tokens than landmarks gets the exact attention that the others approximate.
+    A short bag gets the exact attention that the others approximate.
     """
-    lengths = mask.sum(1)
-    if mask.shape[1] <= landmarks:
+    lengths, most_exact = mask.sum(1), EXACT_TOKENS_PER_LANDMARK * landmarks
+    if mask.shape[1] <= most_exact:
         return scaled_dot_product_attention(query, key, value, mask[:, None, None])
     result = torch.zeros_like(value)
-    short = lengths <= landmarks
+    short = lengths <= most_exact
     if short.any():
-        place = short, slice(None), slice(landmarks)
-        result[place] = attend(query[place], key[place], value[place], mask[short, :landmarks], landmarks)
+        place = short, slice(None), slice(most_exact)
+        result[place] = attend(query[place], key[place], value[place], mask[short, :most_exact], landmarks)
     # Landmarks are means over a bag's own tokens, so only bags of one length go together.
     for length in lengths[~short].unique().tolist():
         rows = lengths == length if len(lengths) > 1 else slice(None)
