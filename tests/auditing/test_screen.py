@@ -51,7 +51,9 @@ def test_against_a_second_cohort(cli):
     found = cli("screen", "a.csv", "--against", "b.csv", "--json").json
     changes = {(row["first"], row["second"]): row for row in found["changes"]}
     tables = (pd.read_csv(name) for name in ("a.csv", "b.csv"))
-    here, there = (Table2x2(pd.crosstab(one["MSI"], one["BRAF"]) + 0.5).oddsratio for one in tables)
+    here, there = (
+        Table2x2(pd.crosstab(one["MSI"], one["BRAF"]).to_numpy() + 0.5).oddsratio for one in tables
+    )
     assert changes["MSI", "BRAF"]["change"] == pytest.approx(np.log2(there / here))
     assert changes["MSI", "BRAF"]["q"] < 0.05 < changes["MSI", "KRAS"]["q"]
     assert "In b.csv, these links differ: MSI and BRAF" in Path(found["report"]).read_text(encoding="utf-8")
