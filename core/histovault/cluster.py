@@ -2,9 +2,10 @@
 
 import logging
 import os
-import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
+from multiprocessing import spawn
+from multiprocessing.spawn import get_preparation_data as _preparation
 from unittest import mock
 
 import dask
@@ -71,15 +72,18 @@ def _local(environments: Sequence[Mapping[str, str]], tasks_per_worker: int) -> 
         for number, environment in enumerate(environments)
     }
     scheduler = {"cls": Scheduler, "options": {"port": 0, "dashboard": False, **loopback}}
-    # A new process would first run the user's script again, unless it cannot tell which that is.
-    script = mock.patch.dict(vars(sys.modules["__main__"]), __spec__=None, __file__=None)
     with (
-        script,
+        mock.patch.object(spawn, "get_preparation_data", _preparation_without_script),
         mock.patch.dict(os.environ),  # a nanny sets its worker's variables in this process too
         dask.config.set(LOCAL_SETTINGS),
         SpecCluster(workers or {0: in_process}, scheduler, silence_logs=logging.CRITICAL) as cluster,
     ):
         yield cluster
+
+
+def _preparation_without_script(name: str) -> dict[str, object]:
+    """Keeps a new worker from running the user's script again. Its plugins reach the worker by value."""
+    return {key: value for key, value in _preparation(name).items() if not key.startswith("init_main")}
 
 
 class _Nanny(Nanny):
