@@ -5,9 +5,9 @@ import pytest
 from histovault.cluster import connect
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def worker():
-    """One worker process for all the checks that need one."""
+    """One worker process for all of a file's checks that need one."""
     with connect(None, [{}]) as client:
         yield client
 
