@@ -58,7 +58,7 @@ def reference(project):
 
 
 def choice(project):
-    """Inner validation, on which the defaults were chosen: three folds within the training part of fold 0."""
+    """Inner validation, for choosing defaults: three folds within the training part of fold 0."""
     names = ["blend", "linear", "abmil", "mlp"]
     yield from mean_over(project, CHOICE_TASKS, names, "inner validation", where="fold != 0")
 

@@ -46,6 +46,7 @@ class Usual:
             project = nn.Sequential(nn.Linear(width, 512), nn.ReLU(), nn.Dropout(0.25))
             self.network = CLAM_SB((width,), att_dim=256, k_sample=8, gated=True, feat_ext=project)
             # Its own instance loss, a smooth SVM, fails on a shape once tiles are told apart with confidence.
+            del self.network.inst_loss_fn
             self.network.inst_loss_fn = lambda logits, sides: nn.functional.cross_entropy(
                 logits, sides[:, 0].long()
             )

@@ -201,7 +201,7 @@ def test_the_command_trains_registers_and_audits(command, project):
         ("--target tumour --set hiden=3", "Did you mean 'hidden'"),
         ("--target tumour --set epochs=0", "from 1 to"),
         ("--target tumour --set dropout=2", "cannot be built"),
-        ("--target tumour --set hidden=0", "cannot be 0"),
+        ("--target tumour --set attention_hidden=0", "cannot be 0"),
         ("--target tumour --set loss=hinge", "likelihood or ranking"),
         ("--target tumour --aggregator slidegraph", "coordinates"),
         ("--target tumour --folds 1", "from 2 to 100"),

@@ -86,12 +86,12 @@ def test_attention_falls_on_the_tiles_that_carry_the_label(project, train):
 
 def test_a_label_in_one_tile_of_a_hundred_is_learned_from_samples(project, train):
     stored, random = project.store.create("rare", RECIPE), np.random.default_rng(0)
-    for number in range(48):
+    for number in range(96):
         features = random.normal(size=(800, WIDTH)) + random.normal(size=WIDTH) / 4
         features[:8, :8] += 3 * (number % 2)
         stored.write(f"s{number}", Bag(features))
-    cohort = pd.DataFrame({"slide": [f"s{n}" for n in range(48)], "tumour": np.arange(48) % 2})
-    settings = {"max_tiles": 64, "remembered_tiles": 8, "epochs": 15}
+    cohort = pd.DataFrame({"slide": [f"s{n}" for n in range(96)], "tumour": np.arange(96) % 2})
+    settings = {"max_tiles": 64, "remembered_tiles": 8, "epochs": 10}
     assert train("tumour", "clam", cohort, settings, features="rare", folds=2).metrics["auroc"] > 0.95
     assert train("tumour", "linear", cohort, features="rare", folds=2).metrics["auroc"] < 0.8
 
@@ -112,13 +112,13 @@ def test_adjusting_takes_away_a_shortcut_and_leaves_a_real_label(train, table, a
     plain = train("marker", aggregator)
     adjusted = train(["marker", "tumour"], aggregator, adjust_for="stain")
 
-    def leaning(predictions):
-        return np.mean(
-            [auroc(rows["P_marker"], stain[rows.index]) for _, rows in predictions.groupby("marker")]
-        )
+    def offset(predictions):
+        """How far the stain moves the scores of patients with the same label."""
+        means = predictions["P_marker"].groupby([stain, predictions["marker"]]).mean()
+        return (means[True] - means[False]).mean()
 
-    assert leaning(plain.predictions) > 0.9
-    assert leaning(adjusted.predictions) < 0.7
+    assert offset(plain.predictions) > 0.25
+    assert abs(offset(adjusted.predictions)) < offset(plain.predictions) / 2
     assert adjusted.models[1].metrics["auroc"] > 0.95
 
 

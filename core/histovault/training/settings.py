@@ -67,7 +67,7 @@ class TrainerSettings:
     standardise: bool = True
     linear_share: float = 0.0
     reweight: bool = False
-    decorrelation: float = 15.0
+    decorrelation: float = 25.0
     dependence_penalty: float = 0.0
     precision: str = "auto"
     device: str = "auto"

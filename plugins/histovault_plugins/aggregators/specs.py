@@ -18,7 +18,10 @@ def register_aggregators() -> list[AggregatorSpec]:
             training={**ATTENTION_TRAINING, "linear_share": 0.5},
         ),
         AggregatorSpec(
-            name="linear", summary="Ridge logistic or Cox regression on the mean vector", pooled=True
+            name="linear",
+            summary="Ridge logistic or Cox regression on the mean vector",
+            pooled=True,
+            training={"decorrelation": 15.0},
         ),
         AggregatorSpec(
             name="mlp",
