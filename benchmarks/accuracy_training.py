@@ -78,7 +78,7 @@ def shuffled(project):
 def origin(project):
     project.import_features([DATA / "tcga" / "pancancer_mean.npz"], features="pancancer")
     options = {"features": "pancancer", "fold_column": None}
-    for model in train(project, cohort("pancancer"), "cancer_type", ["linear", "mlp"], **options).models:
+    for model in train(project, cohort("pancancer"), "cancer_type", ["blend", "linear"], **options).models:
         others = ", ".join(
             f"{name} {model.metrics[name]:.3f}" for name in ("balanced_accuracy", "top_1", "top_3")
         )
