@@ -1,6 +1,6 @@
 """Embedding, beside the pipeline that other tools ship: OpenSlide, PIL, float32 and batches of 32.
 
-Ours is `Project.embed` on a worker process, from the file to the store, less the loading of the encoder.
+Ours is `Project.embed` of three slides on a worker process, from files to store, less loading the encoder.
 The baseline is given the coordinates and stores nothing.
 Name a Python that has LazySlide in `LAZYSLIDE_PYTHON` to time that too.
 """
@@ -46,6 +46,7 @@ SCANS = [
 SIDE_UM = 600 if QUICK else 3500
 # The baseline's rate does not depend on how many tiles it does.
 BASELINE_TILES = 8 if QUICK else 128
+SLIDES = 3
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
@@ -94,15 +95,17 @@ def ours(path: Path, method: Method, precision: str = "auto") -> tuple[float, to
     """Tiles a second, the vectors, and the precision used."""
     workers = local_workers(EmbedSettings(), 1)
     with connect(None, workers, SLIDES_PER_WORKER) as client, tempfile.TemporaryDirectory() as folder:
+        for name in [path.name, *(f"copy-{number}.svs" for number in range(1, SLIDES))]:
+            Path(folder, name).symlink_to(path)
         project = Project(folder, scheduler=client)
         embed = partial(
-            project.embed, path, encoder=method.encoder, weights=method.weights, precision=precision
+            project.embed, folder, encoder=method.encoder, weights=method.weights, precision=precision
         )
         embed(features="warm", shard="0/999999")  # imports torch, and embeds nothing
         whole_s = best_seconds(partial(embed, features="f"), 1)
         loading_s = best_seconds(partial(embed, features="f"), 2)
         bag, record = project.features("f").read(path.stem), project.features("f").record(path.stem)
-    return len(bag) / (whole_s - loading_s), torch.tensor(bag.features).float(), record.precision
+    return SLIDES * len(bag) / (whole_s - loading_s), torch.tensor(bag.features).float(), record.precision
 
 
 def compare(
@@ -144,18 +147,17 @@ def reading(path: Path, method: Method, scan: Scan) -> Row:
     )
 
 
-def against_lazyslide(path: Path, method: Method, python: str) -> Row:
+def against_lazyslide(path: Path, method: Method, python: str) -> Iterator[Row]:
     script = Path(__file__).with_name("peer_lazyslide.py")
-    peer = json.loads(
-        subprocess.run([python, script, path], check=True, stdout=subprocess.PIPE).stdout.splitlines()[-1]
-    )
+    printed = subprocess.run([python, script, path], check=True, stdout=subprocess.PIPE).stdout
     rate, _, _ = ours(path, method)
-    return Row(
-        f"Embed, `resnet50`, {SCANS[0]}",
-        f"{rate:.0f} tiles/s",
-        f"{peer['name']}, {peer['rate']:.1f}",
-        rate / peer["rate"],
-    )
+    for name, peer_rate in json.loads(printed.splitlines()[-1]).items():
+        yield Row(
+            f"Embed, `resnet50`, {SCANS[0]}",
+            f"{rate:.0f} tiles/s",
+            f"{name}, {peer_rate:.1f}",
+            rate / peer_rate,
+        )
 
 
 def on_a_gpu(path: Path, method: Method) -> Iterator[Row]:
@@ -193,7 +195,7 @@ def run(scratch: Path) -> Iterator[Row]:
         paths[1], method_of("ctranspath", True), f"Embed, `ctranspath` with random weights, {SCANS[1]}"
     )
     if python := os.environ.get("LAZYSLIDE_PYTHON"):
-        yield against_lazyslide(paths[0], resnet, python)
+        yield from against_lazyslide(paths[0], resnet, python)
     if DEVICE == "cuda":
         yield from on_a_gpu(SCANS[1].write(scratch / "gpu.svs", 4 * SIDE_UM), method_of("uni", True))
 

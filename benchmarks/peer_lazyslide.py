@@ -1,4 +1,4 @@
-"""Run by the Python of LazySlide's own environment: its best rate on one slide, over its settings."""
+"""Run by the Python of LazySlide's own environment: its rate on one slide, as shipped and at its best."""
 
 import json
 import sys
@@ -14,10 +14,8 @@ from wsidata import open_wsi
 TILES = 192
 SETTINGS = [
     {"batch_size": 4},
-    {"batch_size": 8},
     {"batch_size": 8, "num_workers": 1},
     {"batch_size": 4, "compile": True},
-    {"batch_size": 8, "compile": True},
     {"batch_size": 8, "compile": True, "num_workers": 1},
 ]
 
@@ -40,27 +38,20 @@ if __name__ == "__main__":
     slide.shapes["tiles"] = slide.shapes["tiles"].iloc[:TILES]
     scaling = v2.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
     transform = v2.Compose([v2.ToImage(), v2.Resize(224), v2.ToDtype(torch.float32, scale=True), scaling])
-    rates = {}
-    for settings in SETTINGS:
+
+    def rate(**settings: object) -> float:
         torch.compiler.reset()
         model = ThirdStageMean().eval()
         for _ in range(2):  # the first run warms up and compiles
             started_s = time.perf_counter()
-            lazyslide.tl.feature_extraction(
-                slide,
-                model,
-                transform=transform,
-                amp=True,
-                autocast_dtype=torch.bfloat16,
-                pbar=False,
-                **settings,
-            )
-        words = ", ".join(f"{key}={value}" for key, value in settings.items())
-        rates[words] = len(slide.shapes["tiles"]) / (time.perf_counter() - started_s)
-    print(rates, file=sys.stderr)
-    best = max(rates, key=rates.__getitem__)
-    print(
-        json.dumps(
-            {"name": f"LazySlide {metadata.version('lazyslide')} (bfloat16, {best})", "rate": rates[best]}
+            lazyslide.tl.feature_extraction(slide, model, transform=transform, pbar=False, **settings)
+        return len(slide.shapes["tiles"]) / (time.perf_counter() - started_s)
+
+    tuned = {
+        ", ".join(f"{key}={value}" for key, value in settings.items()): rate(
+            amp=True, autocast_dtype=torch.bfloat16, **settings
         )
-    )
+        for settings in SETTINGS
+    }
+    name, best = f"LazySlide {metadata.version('lazyslide')}", max(tuned, key=tuned.__getitem__)
+    print(json.dumps({f"{name} as shipped": rate(), f"{name} at its best (bfloat16, {best})": tuned[best]}))

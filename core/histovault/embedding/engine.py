@@ -12,6 +12,7 @@ import xxhash
 from torch import Tensor, nn
 
 from histovault.embedding.method import EncoderIdentity
+from histovault.embedding.scaling import Scaling
 from histovault.embedding.tuning import tune
 from histovault.errors import InputError
 from histovault.plugin.encoder import EncoderRequest, EncoderSpec, Preprocessing
@@ -40,11 +41,6 @@ class Engine:
         self.batch = batch or DEFAULT_BATCH[self.device.type]
         # On a GPU, threads take turns to queue their work, and read the next tiles meanwhile.
         self._turn = threading.Lock() if self.device.type == "cuda" else nullcontext()
-        mean, std = (
-            torch.tensor(values).view(1, 3, 1, 1)
-            for values in (spec.preprocessing.mean, spec.preprocessing.std)
-        )
-        self._gain, self._offset = (1 / (255 * std)).to(self.device), (-mean / std).to(self.device)
 
         module = spec.build(EncoderRequest(weights)).eval().float().requires_grad_(False)
         digest = weights_digest(module)
@@ -52,10 +48,11 @@ class Engine:
         for layer in module.modules():
             if isinstance(layer, nn.Conv2d):
                 layer.weight.data = layer.weight.data.contiguous(memory_format=torch.channels_last)
-        pixels = self._scaled(self._stacked([self.prepare(probe_image(), PROBE_PX)]))
+        pixels = self._on_device(self._stacked([self.prepare(probe_image(), PROBE_PX)]))
+        scaling = Scaling(spec.preprocessing).to(self.device)
         with torch.no_grad():
-            expected = self._checked(module(pixels))
-            self._forward, self.precision = tune(module, pixels, expected, precision == "auto")
+            expected = self._checked(module(scaling(pixels)))
+            self._forward, self.precision = tune(module, scaling, pixels, expected, precision == "auto")
         self.identity = EncoderIdentity(digest, tuple(expected[0].tolist()))
 
     def embed(self, tiles: Sequence[np.ndarray]) -> np.ndarray:
@@ -74,7 +71,7 @@ class Engine:
                 part = pixels[done : done + self.batch]
                 try:
                     with self._turn:
-                        vectors = self._forward(self._scaled(part)).float()
+                        vectors = self._forward(self._on_device(part)).float()
                     parts.append(vectors.cpu().numpy())
                     done += len(part)
                 except torch.OutOfMemoryError:
@@ -91,9 +88,8 @@ class Engine:
         )
         return torch.stack(list(tiles), out=stack)
 
-    def _scaled(self, pixels: Tensor) -> Tensor:
-        on_device = pixels.to(self.device, non_blocking=True).permute(0, 3, 1, 2)
-        return on_device.float().mul_(self._gain).add_(self._offset)
+    def _on_device(self, pixels: Tensor) -> Tensor:
+        return pixels.to(self.device, non_blocking=True).permute(0, 3, 1, 2)
 
     def _checked(self, output: object) -> Tensor:
         name, width = self.spec.name, self.spec.width

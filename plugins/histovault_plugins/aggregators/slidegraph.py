@@ -1,8 +1,10 @@
 """SlideGraph (Lu et al. 2022): EdgeConv layers on the Delaunay graph of a slide's tiles."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -22,8 +24,25 @@ class EdgeConv(nn.Module):
 
     def forward(self, nodes: Tensor, neighbours: Tensor, starts: Tensor) -> Tensor:
         own, difference = self.linear.weight.chunk(2, 1)
-        strongest = functional.embedding_bag(neighbours, nodes @ difference.T, starts, mode="max")
+        strongest = _strongest(nodes @ difference.T, neighbours, starts)
         return functional.relu(functional.linear(nodes, own - difference, self.linear.bias) + strongest)
+
+
+def _strongest(values: Tensor, neighbours: Tensor, starts: Tensor) -> Tensor:
+    """For each tile and column, the largest value among its neighbours."""
+    if values.is_cuda:
+        return functional.embedding_bag(neighbours, values, starts, mode="max")
+    # On a processor the sparse product is vectorised, and several times faster. GPUs lack it.
+    rows = functional.pad(starts, (0, 1), value=len(neighbours))
+    with warnings.catch_warnings(action="ignore"):  # torch calls its sparse layout a beta
+        edges = torch.sparse_csr_tensor(
+            rows,
+            neighbours.long(),
+            values.new_ones(len(neighbours)),
+            (len(starts),) * 2,
+            check_invariants=False,
+        )
+    return torch.sparse.mm(edges, values, "amax")
 
 
 class SlideGraph(nn.Module):
