@@ -221,7 +221,7 @@ def test_weights_that_do_not_fit_or_hold_code_are_refused(tmp_path):
         ({key: value for key, value in tensors.items() if "layer3" not in key}, "missing, such as layer3"),
         ({**tensors, "layer3.2.conv1.weight": torch.ones(1)}, "no place"),
         ({**tensors, "conv1.weight": torch.ones(1)}, "size mismatch"),
-        (torch.nn.Linear(1, 1), "not a file of plain tensors"),
+        (torch.nn.Linear(1, 1), "not a checkpoint of plain tensors"),
     ]:
         torch.save(content, path)
         with pytest.raises(InputError, match=complaint):

@@ -41,7 +41,7 @@ class FusedConvolution(nn.Module):
 
 
 class HalvingMaxPool(nn.Module):
-    """The 3 × 3 pooling after a stem. torch's own also finds the indices, which takes several times as long."""
+    """The 3 × 3 pooling after a stem. torch's own also finds the indices, and takes twice as long."""
 
     def forward(self, maps: Tensor) -> Tensor:
         if maps.shape[2] % 2 or maps.shape[3] % 2:

@@ -29,7 +29,7 @@ class Scaling(nn.Module):
         return pixels.float().mul_(as_row(self.gain, pixels)).add_(as_row(self.offset, pixels))
 
     def fold_into(self, stem: nn.Conv2d) -> Tensor:
-        """Make a convolution take bytes less the returned centre: whole numbers, which bfloat16 holds exactly.
+        """Make a convolution take bytes less the returned centre: whole numbers, exact in bfloat16.
 
         Its zero padding then stands for that centre, at most half a grey level from the mean.
         """

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import pickle
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,6 +14,7 @@ from torch import Tensor, nn
 
 from histovault.errors import InputError
 from histovault.plugin.aggregator import AggregatorSpec
+from histovault.plugin.tensors import read_tensors
 from histovault.training.saved import SavedModel
 
 HEAD = "head."
@@ -37,31 +37,6 @@ class Start:
         """A hash of the weights."""
         tensors = {name: tensor.contiguous().clone() for name, tensor in self.state.items()}
         return xxhash.xxh3_128_hexdigest(safetensors.torch.save(tensors))
-
-
-def read_tensors(path: Path) -> dict[str, Tensor]:
-    """The tensors of a safetensors file, or of a torch file that holds nothing but data."""
-    try:
-        if path.suffix == ".safetensors":
-            return safetensors.torch.load_file(path)
-        state = torch.load(path, map_location="cpu", weights_only=True)
-    except (
-        pickle.UnpicklingError,
-        RuntimeError,
-        EOFError,
-        LookupError,
-        ValueError,
-        safetensors.SafetensorError,
-    ):
-        state = None
-    if isinstance(state, Mapping):
-        state = state.get("state_dict", state.get("model", state))
-    if not isinstance(state, Mapping) or not all(isinstance(value, Tensor) for value in state.values()):
-        raise InputError(
-            f"{path} is not a checkpoint of plain tensors, and nothing else is loaded. "
-            "Give a .safetensors file, or a state dict saved by torch.save."
-        )
-    return {name.removeprefix("module."): value for name, value in state.items()}
 
 
 def from_checkpoint(path: Path, spec: AggregatorSpec, width: int) -> Start:

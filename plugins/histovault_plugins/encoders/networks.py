@@ -12,9 +12,10 @@ from timm.layers import SwiGLUPacked
 from torch import Tensor, nn
 
 from histovault.plugin import InputError
+from histovault.plugin.tensors import read_tensors
 from histovault_plugins.encoders.checkpoint import Checkpoint, Pooling
 from histovault_plugins.encoders.ctranspath import ConvolutionalStem
-from histovault_plugins.encoders.weights import downloading, hub_file, load_whole, misfit, read_tensors
+from histovault_plugins.encoders.weights import downloading, hub_file, load_whole, local_file, misfit
 
 CLASSIFIER_KEYS = ("fc.", "head.", "head_dist.", "classifier.", "mask_token")
 
@@ -52,7 +53,7 @@ def build(checkpoint: Checkpoint, weights: Path | None) -> nn.Module:
             ].get_state_dict(progress=False, check_hash=True, weights_only=True)
         weights = Path(checkpoint.architecture)
     else:
-        weights = weights or hub_file(checkpoint.repository, checkpoint.revision)
+        weights = local_file(weights) if weights else hub_file(checkpoint.repository, checkpoint.revision)
         tensors = read_tensors(weights)
     network = untrained(checkpoint)
     # timm keeps, beside each architecture, what renames older layouts and resizes position embeddings.

@@ -1,21 +1,16 @@
 """Finds weights, on disk or on the hub, and loads them whole or not at all."""
 
-import pickle
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
-import torch
 from huggingface_hub import hf_hub_download, try_to_load_from_cache
 from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
-from safetensors import SafetensorError
-from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from histovault.plugin import InputError
 
 FILE_NAMES = ("model.safetensors", "pytorch_model.bin")
-WRAPPER_KEYS = ("model", "state_dict")
 
 
 @contextmanager
@@ -48,25 +43,12 @@ def hub_file(repository: str, revision: str | None, names: tuple[str, ...] = FIL
         return Path(hf_hub_download(repository, names[-1], revision=revision))
 
 
-def read_tensors(path: Path) -> dict[str, Tensor]:
-    """The tensors in a file, or in a folder laid out as on the hub. Pickles may hold nothing but tensors."""
-    if path.is_dir():
-        path = next((path / name for name in FILE_NAMES if (path / name).is_file()), path / FILE_NAMES[0])
-    try:
-        is_safetensors = path.suffix == ".safetensors"
-        content = (
-            load_file(path) if is_safetensors else torch.load(path, map_location="cpu", weights_only=True)
-        )
-    except (OSError, SafetensorError, pickle.UnpicklingError, RuntimeError, EOFError, LookupError) as error:
-        raise InputError(
-            f"{path} is not a file of plain tensors ({type(error).__name__}). "
-            "Download it again, or save the model's state_dict alone."
-        ) from None
-    for key in WRAPPER_KEYS:
-        content = content.get(key, content) if isinstance(content, Mapping) else content
-    if not isinstance(content, Mapping) or not all(isinstance(value, Tensor) for value in content.values()):
-        raise InputError(f"{path} holds no state_dict. Save the model's state_dict alone.")
-    return {key.removeprefix("module."): value for key, value in content.items()}
+def local_file(path: Path) -> Path:
+    """A file of weights, or the one in a folder that is laid out as on the hub."""
+    for file in (path, *(path / name for name in FILE_NAMES)):
+        if file.is_file():
+            return file
+    raise InputError(f"{path} holds no {' or '.join(FILE_NAMES)}. Name the file itself with --weights.")
 
 
 def load_whole(

@@ -1,11 +1,15 @@
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from histovault import Project
 from histovault_plugins.encoders.weights import hub_file
+from support.manual import ROOT, blocks, commands, run_example
 
 # Python runs this in every process. It notes each address, and lets none but loopback be reached.
 WATCHER = """
@@ -27,7 +31,9 @@ sys.addaudithook(watch)
 """
 
 
-def test_the_demo_promotes_one_model_catches_the_other_and_stays_on_this_machine(tmp_path):
+@pytest.fixture(scope="module")
+def demo(tmp_path_factory):
+    tmp_path = tmp_path_factory.mktemp("demo")
     hub_file("timm/resnet50.tv_in1k", None)
     (tmp_path / "sitecustomize.py").write_text(WATCHER)
     # Nothing else is passed on: MLflow turns its telemetry off by itself when it sees pytest or CI.
@@ -44,6 +50,11 @@ def test_the_demo_promotes_one_model_catches_the_other_and_stays_on_this_machine
         text=True,
     )
     assert finished.returncode == 0, finished.stderr
+    return tmp_path, finished
+
+
+def test_the_demo_promotes_one_model_catches_the_other_and_stays_on_this_machine(demo):
+    tmp_path, finished = demo
     assert (
         {"127.0.0.1"}
         <= set((tmp_path / "addresses").read_text().split())
@@ -63,3 +74,23 @@ def test_the_demo_promotes_one_model_catches_the_other_and_stays_on_this_machine
         "sitecustomize.py",
         "__pycache__",
     }
+
+
+def test_the_tutorial(demo, cli, tmp_path):
+    shutil.copytree(demo[0] / "vault", tmp_path / "vault")
+    page = ROOT / "docs" / "tutorial.md"
+    first, *rest = commands(page)
+    assert first == (["demo"], 0)
+    for arguments, status in rest:
+        outcome = cli(*arguments)
+        assert outcome.status == status, (arguments, outcome.err)
+    (table,), (script,) = blocks(page, "text"), blocks(page, "python")
+    assert (tmp_path / "vault/demo/cohort.csv").read_text().startswith(table)
+    run_example(script, tmp_path)
+    models = Project(tmp_path / "vault").models().set_index("name")
+    assert models.loc[["tumour", "marker", "from-python"], "verdict"].tolist() == [
+        "clear",
+        "confounded",
+        "clear",
+    ]
+    assert {path.name for path in (tmp_path / "maps").iterdir()} >= {"S02.png", "S02.geojson"}
