@@ -38,7 +38,7 @@ class Outcome:
 
 @pytest.fixture
 def cli(capsys, monkeypatch, tmp_path):
-    """Runs a command in this process, from an empty folder, so the default project is `tmp_path / "vault"`."""
+    """Runs a command in this process and an empty folder, so the default project is `tmp_path / "vault"`."""
     from histovault.cli.main import main
 
     monkeypatch.chdir(tmp_path)

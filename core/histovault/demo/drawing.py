@@ -35,7 +35,8 @@ def draw_cohort(folder: Path) -> Path:
         rows.append(f"S{number:02},P{number:02},{site},{tumour},{marker}")
         slides.append((folder / f"S{number:02}.svs", number, site, bool(tumour)))
     with ThreadPoolExecutor(core_count()) as threads:
-        list(threads.map(lambda slide: slide[0].exists() or _write(slide[0], _draw(*slide[1:])), slides))
+        missing = [slide for slide in slides if not slide[0].exists()]
+        list(threads.map(lambda slide: _write(slide[0], _draw(*slide[1:])), missing))
     table = folder.parent / "cohort.csv"
     table.write_text("\n".join(rows) + "\n", encoding="utf-8")
     return table
@@ -74,7 +75,7 @@ def _draw(seed: int, site: str, tumour: bool) -> Image.Image:
     reach = 440 + sum(random.uniform(8, 22) * np.sin(k * angles + random.uniform(0, 6)) for k in (2, 3, 5))
     outline = Image.new("L", (SIDE_PX, SIDE_PX))
     ImageDraw.Draw(outline).polygon(
-        (SIDE_PX / 2 + reach * [np.cos(angles), np.sin(angles)]).T.ravel().tolist(), 255
+        (SIDE_PX / 2 + reach * np.stack([np.cos(angles), np.sin(angles)])).T.ravel().tolist(), 255
     )
 
     # Beer–Lambert, as a table over the two amounts of stain.

@@ -34,7 +34,7 @@ class FusedConvolution(nn.Module):
         if skip is None:
             return ops._convolution_pointwise(pixels, weight, bias, *self.geometry, self.activation, [], "")
         activation = None if self.activation == "none" else self.activation
-        rest = (weight, bias, *self.geometry, "add", 1.0, activation, [], "")
+        rest: tuple[object, ...] = (weight, bias, *self.geometry, "add", 1.0, activation, [], "")
         if self.overwrites_skip:
             return ops._convolution_pointwise_.binary(skip.to(weight.dtype), pixels, *rest)
         return ops._convolution_pointwise.binary(pixels, skip.to(weight.dtype), *rest)

@@ -53,7 +53,7 @@ class Decoder(Protocol):
     """An open slide file."""
 
     name: str
-    levels: Sequence[Level]
+    levels: list[Level]
     header: Header
 
     def plan(self, level: int, boxes: Sequence[Box]) -> Read:

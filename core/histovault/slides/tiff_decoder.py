@@ -101,7 +101,9 @@ def _ome(tiff: tifffile.TiffFile) -> tuple[list[list[Any]], Header]:
         raise InputError(f"The OME-TIFF has the axes {series.axes}. Save one focal plane as 8-bit RGB.")
     images = tifffile.xml2dict(tiff.ome_metadata or "")["OME"]["Image"]
     described = [image["Pixels"] for image in (images if isinstance(images, list) else [images])]
-    pixels = next((each for each in described if each["SizeX"] == series.keyframe.imagewidth), {})
+    pixels: dict[str, Any] = next(
+        (each for each in described if each["SizeX"] == series.keyframe.imagewidth), {}
+    )
 
     def mpp(axis: str) -> float | None:
         size = positive_number(pixels.get(f"PhysicalSize{axis}"))

@@ -3,6 +3,7 @@
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import imagecodecs
 import numpy as np
@@ -31,7 +32,7 @@ class StoredTiles:
         self.offsets = [offset for each in pages for offset in each.dataoffsets]
         self.sizes = [size for each in pages for size in each.databytecounts]
         self._read_bytes = read_bytes
-        self._decode = page.decode
+        self._decode: Callable[[bytes, int], Any] = page.decode
         self._jpeg_tables = (page.jpegtables or b"")[2:-2]
 
     def under(self, box: Box) -> Iterator[tuple[int, int, int]]:

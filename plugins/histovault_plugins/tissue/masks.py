@@ -97,4 +97,4 @@ def _from_picture(slide: SlideView, file: Path) -> TissueMask:
         values = np.asarray(picture if len(picture.getbands()) == 1 else picture.convert("RGB"))
         # JPEG leaves faint ripples where there should be zeros.
         pixels = values > (127 if picture.format == "JPEG" else 0)
-    return TissueMask(pixels if pixels.ndim == 2 else pixels.any(axis=2), downsample)
+    return TissueMask(np.atleast_3d(pixels).max(axis=2), downsample)

@@ -29,7 +29,7 @@ def find(slide: SlideView, settings: Mapping[str, Any]) -> TissueMask:
         return TissueMask(np.zeros_like(excluded), downsample)
     sample = scanned[:: 1 + scanned.size // 200_000]
     glass = min(float(np.percentile(sample, 5)), MOST_GLASS_SATURATION)
-    threshold = np.clip(threshold_otsu(sample), *(glass + bound for bound in THRESHOLD_ABOVE_GLASS))
+    threshold = glass + np.clip(threshold_otsu(sample) - glass, *THRESHOLD_ABOVE_GLASS)
     stained = (colours.saturation > threshold) & ~excluded
     if settings["remove_folds"]:
         excluded |= folds(colours, stained, slide.mpp * downsample)
