@@ -21,12 +21,13 @@ PATIENCE_S = 180
 ENVIRONMENT = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[1])}
 # A plain script, with no `if __name__ == "__main__"`.
 SCRIPT = """
-import sys, time
+import signal, sys, time
 import histovault as hv
 from histovault.cli.main import main
 from histovault.plugin.catalogue import Catalogue
 from support.slides import toy_encoder
 
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs inherit none
 delay_s = float(sys.argv[1])
 slow = toy_encoder(after=lambda pixels, vectors: (time.sleep(delay_s), vectors)[1])
 hv.Project.catalogue = Catalogue([slow])
@@ -196,3 +197,23 @@ def test_a_cluster_that_loses_a_worker_in_the_middle_of_a_slide(slides, undistur
     assert set(table["status"]) == {"written"}
     assert sorted(map(int, (tmp_path / "loads").read_text().split())) == sorted([one.pid, other.pid])
     assert contents(Project(tmp_path)) == undisturbed
+
+
+@pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGKILL])
+def test_a_lost_scheduler_is_one_message(slides, tmp_path, ending):
+    file = tmp_path / "scheduler.json"
+    loopback = ("--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0")
+    with (
+        started("-m", "dask", "scheduler", "--port", 0, *loopback, "--scheduler-file", file) as scheduler,
+        started("-m", "dask", "worker", "--no-nanny", "--nthreads", 1, *loopback, "--scheduler-file", file),
+    ):
+        address = json.loads(wait_for(lambda: file.exists() and file.read_text()))["address"]
+        with started(
+            slides / "job.py", 0.2, slides, "--project", tmp_path, "--scheduler", address
+        ) as process:
+            wait_for(lambda: stored_count(tmp_path))
+            scheduler.send_signal(ending)
+            _, err = process.communicate(timeout=PATIENCE_S)
+    assert process.returncode == 2
+    assert "The connection to the cluster was lost" in err
+    assert "Traceback" not in err

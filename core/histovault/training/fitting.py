@@ -21,6 +21,8 @@ from histovault.training.randomness import FoldRandomness
 from histovault.training.ridge import fit_ridge
 from histovault.training.scaling import feature_scales
 
+ADJUSTED_STIFFNESS, ADJUSTED_NETWORK_WEIGHT = 2.0, 0.4
+"""Cancelling a confounder takes away signal and no noise, so what remains wants a steadier model."""
 SCALING_PATIENTS, SCALING_TILES = 256, 64
 CENTRING_PATIENTS, VALIDATION_PATIENTS = 2000, 1000
 """Enough for their purpose, and the pairs of a ranking loss grow with the square."""
@@ -84,13 +86,17 @@ class _Fit:
                 estimators.fit(design, vectors.numpy(), head, self.seed) for head in self.heads
             ]
         if design.linear_share:
-            fits = [fit_ridge(vectors, head, self.parts) for head in self.heads]
+            stiffness = ADJUSTED_STIFFNESS if adjusted else 1.0
+            fits = [fit_ridge(vectors, head, self.parts, stiffness) for head in self.heads]
             model.linear = torch.cat([fit.weight for fit in fits], dim=1)
             model.bias = torch.cat([fit.bias for fit in fits])
             held_out = torch.cat([fit.held_out_logits for fit in fits], dim=1)
         rows = np.arange(len(self.parts))
         if design.has_network:
-            self._fit_network(model, held_out, tick)
+            share = design.linear_share
+            if adjusted and share:
+                share = 1 - ADJUSTED_NETWORK_WEIGHT * (1 - share)
+            self._fit_network(model, share, held_out, tick)
             rows = self.randomness.numpy.permutation(rows)[:CENTRING_PATIENTS]
             network_logits = model.network_logits(self.patients, rows, lambda: tick(0))
         means = None if means is None else means[rows]
@@ -131,7 +137,9 @@ class _Fit:
             samples.append(features[random.permutation(len(features))[:SCALING_TILES]])
         return torch.from_numpy(np.concatenate(samples)).float()
 
-    def _fit_network(self, model: FoldModel, held_out: Tensor | None, tick: Callable[[float], None]) -> None:
+    def _fit_network(
+        self, model: FoldModel, share: float, held_out: Tensor | None, tick: Callable[[float], None]
+    ) -> None:
         """Train the network, and weigh it against the linear model on the validation patients."""
         with self.randomness.turn():
             network = self.design.build_network()
@@ -142,7 +150,7 @@ class _Fit:
         model.bias = torch.cat(
             [head.intercept(torch.zeros(len(self.parts), head.outputs)) for head in self.heads]
         )
-        validation, share = np.flatnonzero(self.parts == 0), self.design.linear_share
+        validation = np.flatnonzero(self.parts == 0)
         every = -(-len(validation) // VALIDATION_PATIENTS)
         validation = validation[::every]
         descent = Descent(model, self.patients, self.heads, self.randomness)

@@ -29,7 +29,7 @@ class RidgeFit:
     held_out_logits: Tensor
 
 
-def fit_ridge(vectors: Tensor, head: Head, inner_parts: np.ndarray) -> RidgeFit:
+def fit_ridge(vectors: Tensor, head: Head, inner_parts: np.ndarray, stiffness: float = 1) -> RidgeFit:
     """Walk from strong penalties to weak ones, fitting all inner folds and the final model as one problem."""
     head = replace(head, ranking=False)
     centre, scales = vectors.mean(0), feature_scales(vectors)
@@ -47,7 +47,7 @@ def fit_ridge(vectors: Tensor, head: Head, inner_parts: np.ndarray) -> RidgeFit:
     path: list[tuple[Tensor, Tensor, Tensor]] = []
     costs: list[float] = []
     for decades in DECADES:
-        penalty = usual_penalty(*vectors.shape) * 10**decades
+        penalty = stiffness * usual_penalty(*vectors.shape) * 10**decades
         steps = (CURVATURE * variances + penalty).rsqrt()[:, None, None]
         weights, biases = _solve(scores, head, counted, (weights, biases), steps, penalty)
         logits = (torch.tensordot(scores, weights, 1) + biases - base)[tested, inner[tested]]

@@ -15,7 +15,7 @@ def register_aggregators() -> list[AggregatorSpec]:
             summary="The default: abmil and linear together, weighed on validation patients",
             build=literature.lazy("abmil:Abmil"),
             settings=ATTENTION_SETTINGS,
-            training={**ATTENTION_TRAINING, "linear_share": 0.5},
+            training={**ATTENTION_TRAINING, "linear_share": 0.5, "decorrelation": 15.0},
         ),
         AggregatorSpec(
             name="linear",
