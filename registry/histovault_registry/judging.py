@@ -7,6 +7,9 @@ from math import isnan
 from histovault_registry.records import Audit, Finding
 from histovault_registry.verdict import Verdict
 
+VISIBLE_GAP = 0.02
+"""A smaller fall does not show by itself why a finding is confounded, so its reason is added."""
+
 
 @dataclass(frozen=True)
 class Judgement:
@@ -70,7 +73,9 @@ def describe(audit: Audit, finding: Finding) -> str:
         text += f": {finding.auroc:.3f} overall, {finding.adjusted_auroc:.3f} within its levels"
     if finding.verdict == Verdict.CONFOUNDED and finding.worst_stratum < finding.adjusted_auroc:
         text += f", {finding.worst_stratum:.3f} in the worst"
-    explained = finding.verdict == Verdict.CONFOUNDED and not isnan(finding.adjusted_auroc)
+    explained = (
+        finding.verdict == Verdict.CONFOUNDED and finding.auroc - finding.adjusted_auroc >= VISIBLE_GAP
+    )
     return f"{text}." if explained else f"{text}. {finding.reason}".rstrip()
 
 

@@ -140,6 +140,20 @@ def test_losses_that_go_with_label_or_site_are_named():
     assert lost.loc[("no label", "site"), "most_lost"].startswith("'south'")
     assert result.metrics["n"][0] + result.metrics["lost"][0] == 800
     assert "go with the label" in str(result)
+
+
+def test_a_site_of_one_lost_patient_is_not_named_before_a_large_loss():
+    table = predictions()
+    table["y"] = table["y"].mask(table.index.isin(table.index[table["site"] == "south"][:30]))
+    table.loc[table.index[table["y"].isna()][0], "site"] = "lone"
+    lost = audit(table).tables["Patients lost"].set_index(["lost_because", "compared_by"])
+    assert lost.loc[("no label", "site"), "most_lost"].startswith("'south' (29 of")
+
+
+def test_a_table_in_place_of_a_model_is_pointed_to_its_option(cli, tmp_path):
+    predictions().to_csv(tmp_path / "scores.csv", index=False)
+    outcome = cli("audit", tmp_path / "scores.csv")
+    assert outcome.status == 2 and "--predictions" in outcome.err
     table = predictions()
     assert not audit(table.assign(P_y=table["P_y"].mask(table.index % 10 == 0))).cautions
 

@@ -73,6 +73,8 @@ def test_displays_name_the_variables_and_what_remains():
     caught = judged(record(GRADE, finding("TP53", "confounded", auroc=0.873, adjusted_auroc=0.799)))
     assert caught.summary() == "confounded by TP53"
     assert caught.reasons() == ["MSI by TP53 is confounded: 0.873 overall, 0.799 within its levels."]
+    shifted = finding("site", "confounded", auroc=0.857, adjusted_auroc=0.861, reason="It moves scores.")
+    assert judged(record(shifted)).reasons()[0].endswith("0.861 within its levels. It moves scores.")
 
 
 def test_every_target_needs_a_finding():

@@ -23,6 +23,11 @@ def table(text):
     return pd.read_csv(io.StringIO(text.replace(" / ", "\n")), dtype=str, keep_default_na=False)
 
 
+def test_ids_named_as_a_variable_are_not_called_absent():
+    with pytest.raises(InputError, match=r"'Patient' stands for ids.*site"):
+        load_cohort(table("patient,site / 007,05 / 7,5")).column("Patient")
+
+
 def test_ids_are_text_and_distinct():
     cohort = load_cohort(table("slide,site / 007,05 / 7,5 / 1e5,NA / 100000,NA")).match(["007", "7", "1e5"])
     assert cohort.slides == {"007": ("007",), "100000": (), "1e5": ("1e5",), "7": ("7",)}

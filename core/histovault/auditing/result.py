@@ -123,9 +123,8 @@ class AuditResult:
         return self.report
 
     def __repr__(self) -> str:
-        version = (
-            [f"{self.version}, over all its audits: {' '.join(self.version_summary)}"] if self.version else []
-        )
+        summary = "\n".join(self.version_summary)
+        version = [f"{self.version}, over all its audits: {summary}"] if self.version else []
         report = [f"Report: {self.report}"] if self.report else []
         text = [f"Verdict: {self.verdict}", *self.sentences, *version, *report]
         return "\n".join("".join(letter if letter.isprintable() else " " for letter in line) for line in text)

@@ -109,6 +109,8 @@ def audit(
         "event": event,
     }
     if model and not predictions:
+        if Path(model).suffix.lower() in (".csv", ".tsv", ".xlsx", ".parquet") and Path(model).is_file():
+            raise hv.InputError(f"{model} is a table, not a model. Audit it with --predictions {model}.")
         if given := [name for name, value in columns.items() if value]:
             raise hv.InputError(f"A model knows its own columns. Leave out --{given[0].replace('_', '-')}.")
         result = hv.Project(project).audit(model, features=features, report=report, **shared)

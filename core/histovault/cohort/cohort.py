@@ -15,7 +15,7 @@ import pyarrow as pa
 import xxhash
 
 from histovault.cohort.cells import TEXT, arrow_text
-from histovault.cohort.columns import find_column
+from histovault.cohort.columns import ID_NAMES, bare, find_column, matching_columns
 from histovault.cohort.ids import SlideIndex, barcode
 from histovault.cohort.tables import text_frame
 from histovault.errors import InputError, listing
@@ -60,6 +60,12 @@ class Cohort:
 
     def column(self, name: str) -> pd.Series:
         """The column that a user named. It is refused if a patient's rows disagree on it."""
+        if bare(name) in ID_NAMES and not matching_columns(self.table.columns, name):
+            raise InputError(
+                f"'{name}' stands for ids, which cannot be a label, fold or variable; a patient's slides "
+                f"stay together in any case. Choose from the other columns of {self.source}: "
+                f"{listing(self.table.columns, 20)}."
+            )
         name = find_column(self.table, name)
         if name in self.conflicts:
             raise InputError(

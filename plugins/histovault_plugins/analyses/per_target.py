@@ -2,6 +2,7 @@
 
 import numpy as np
 import pandas as pd
+from scipy.special import bdtrc
 
 from histovault import stats
 from histovault.plugin import Evidence, Target
@@ -70,7 +71,9 @@ def _compare(kept: pd.Series, lost: pd.Series) -> dict[str, object]:
         return {}
     is_lost = np.arange(len(codes)) >= len(kept)
     sizes, gone = np.bincount(codes), np.bincount(codes, is_lost)
-    worst = ((gone - sizes * is_lost.mean()) / np.sqrt(sizes)).argmax()
+    # By the binomial tail, since a z-score names a level of one patient. It only parts tails that underflow.
+    excess = (gone - sizes * is_lost.mean()) / np.sqrt(sizes)
+    worst = np.lexsort((-excess, bdtrc(gone - 1, sizes, is_lost.mean())))[0]
     shares = f"{gone[worst]:.0f} of {sizes[worst]}, against {is_lost.mean():.0%} overall"
     return {
         "most_lost": f"'{levels[worst]}' ({shares})",
