@@ -70,6 +70,7 @@ def test_a_patients_slides_are_one_bag(trained, cli, tmp_path):
     outcome = cli("predict", "mark", "--cohort", "cohort.csv", "--json", "--csv", "scores.csv")
     patients, slides = {row["patient"]: row for row in outcome.json["patients"]}, by_slide(outcome)
     assert outcome.status == 1 and patients["=1+1"]["score"] is None
+    assert cli("predict", "mark", "003.1").out.split()[:4] == ["slide", "target", "probability_of", "score"]
     assert "'=1+1" in (tmp_path / "scores.patients.csv").read_text()
     assert patients["003"]["score"] == slides["003.1"]["score"] and slides["001.2"]["patient"] == "001"
 

@@ -94,7 +94,9 @@ def predict(
             idle = [*["status"] * (not troubled.any()), *["trained_on"] * (not table["trained_on"].any())]
             shown = table.loc[troubled.sort_values(ascending=False, kind="stable").index]
             if len(shown):
-                print_table(filled_columns(shown.filter(SHOWN).drop(columns=idle)), MOST_ROWS)
+                # Beside a low score, a heading `class` would read as the model's call.
+                shown = shown.filter(SHOWN).drop(columns=idle).rename(columns={"class": "probability_of"})
+                print_table(filled_columns(shown), MOST_ROWS)
                 print()
         print(f"{result.model} is {result.summary}.")
     write_csv(result.slides, csv)

@@ -118,6 +118,13 @@ class Finder:
 
     def embedded(self, paths: Sequence[str | os.PathLike[str]]) -> Inputs:
         """Raw slides. They never go into the training set unasked, but are not embedded twice either."""
+        if paths and self.saved.recipe.probe is None:
+            raise InputError(
+                f"The model's features, '{self.saved.features}', were imported, so it cannot embed slides. "
+                "Name stored slides by id, or their table with --cohort. For new slides, make features with "
+                f"the same tool, run `histovault import FILES --features NEW --same-recipe-as "
+                f"{self.saved.features}`, then give --features NEW."
+            )
         files = find_slides(paths)
         scratch = self._scratch_name()
         if self.features in self.project.store:

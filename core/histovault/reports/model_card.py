@@ -28,6 +28,8 @@ FINDING_COLUMNS = (
     "q",
     "verdict",
 )
+# The cohort's section gives these, as whole numbers.
+COUNTS = ("patients", "positives", "events")
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -187,7 +189,7 @@ def _metrics(version: Version) -> pd.DataFrame:
         (target.name, name, value, *(target.metrics.get(f"{name}_{end}", nan) for end in ("low", "high")))
         for target in version.facts.targets
         for name, value in target.metrics.items()
-        if isinstance(value, float) and not name.endswith(("_low", "_high"))
+        if isinstance(value, float) and name not in COUNTS and not name.endswith(("_low", "_high"))
     ]
     return pd.DataFrame(rows, columns=["target", "metric", "value", "low", "high"])
 
