@@ -7,7 +7,7 @@ true nor false, so neither it nor its `not` chooses the row.
 
 import operator
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from functools import reduce
 from typing import Any, TypeAlias
@@ -42,10 +42,13 @@ _TOKEN = re.compile(
 )
 
 Extra = Callable[[str], pd.Series | None]
+Choices = Mapping[str, Collection[str]]
 Operand: TypeAlias = pd.Series | str | float
 
 
-def select(table: pd.DataFrame, expression: str, extra: Extra | None = None) -> pd.Series:
+def select(
+    table: pd.DataFrame, expression: str, extra: Extra | None = None, choices: Choices | None = None
+) -> pd.Series:
     """Whether each row meets the expression.
 
     Args:
@@ -53,10 +56,17 @@ def select(table: pd.DataFrame, expression: str, extra: Extra | None = None) -> 
         expression: Comparisons, `in`, `is missing`, `and`, `or`, `not` and brackets. Text stands in
             quotes, and a field with an odd name in backticks.
         extra: Gives the values of a field that is no column, or `None` if there is no such field.
+        choices: All the values that a field can have, so that a misspelt one is refused.
     """
     if len(expression) > MOST_CHARACTERS:
         raise InputError(f"The --where expression is longer than {MOST_CHARACTERS:,} characters. Shorten it.")
-    return _Parser(table, expression, extra).whole().fillna(False).astype(bool).set_axis(table.index)
+    return (
+        _Parser(table, expression, extra, choices or {})
+        .whole()
+        .fillna(False)
+        .astype(bool)
+        .set_axis(table.index)
+    )
 
 
 def field_values(table: pd.DataFrame, name: str, extra: Extra | None = None) -> pd.Series:
@@ -89,7 +99,8 @@ def _tokens(expression: str) -> Iterator[_Token]:
 class _Parser:
     """Recursive descent. Each rule gives its value for all rows at once."""
 
-    def __init__(self, table: pd.DataFrame, expression: str, extra: Extra | None) -> None:
+    def __init__(self, table: pd.DataFrame, expression: str, extra: Extra | None, choices: Choices) -> None:
+        self.choices = choices
         self.table, self.expression, self.extra = table, expression, extra
         self.tokens = list(_tokens(expression))[::-1]
         self.depth = 0
@@ -159,6 +170,7 @@ class _Parser:
         while self.take(",") and self.tokens[-1].kind != closing:
             choices.append(self.operand(after_sign=True))
         self.expect(closing, f"',' or '{closing}'")
+        self.check_spelling(left, choices)
         texts = [_fold(choice) for choice in choices if isinstance(choice, str)]
         if isinstance(left, pd.Series) and len(texts) == len(choices) and not _is_numeric(left):
             cells = _texts(_items(left))  # in one pass, for a list of thousands of ids
@@ -171,6 +183,7 @@ class _Parser:
         fields = [side for side in (left, right) if isinstance(side, pd.Series)]
         if not fields or sum(map(_holds_lists, fields)) + len(fields) > 2:
             raise InputError(f"In --where, '{sign}' needs a field on one side and a value on the other.")
+        self.check_spelling(fields[0], [left, right])
         ordering = sign not in ("=", "==")
         sides = [_items(side) if isinstance(side, pd.Series) else side for side in (left, right)]
         if any(map(_is_numeric, sides)) or (ordering and all(map(_reads_as_numbers, sides))):
@@ -178,6 +191,12 @@ class _Parser:
         else:
             values = [_texts(side) if isinstance(side, pd.Series) else _fold(side) for side in sides]
         return _by_row(COMPARISONS[sign](*values).astype("boolean"), fields[0])
+
+    def check_spelling(self, field: Operand, values: list[Operand]) -> None:
+        name = _fold(field.name).partition(".")[0] if isinstance(field, pd.Series) else ""
+        for value in values:
+            if name in self.choices and isinstance(value, str) and _fold(value) not in self.choices[name]:
+                raise unknown_name(name, value, self.choices[name])
 
     def truth(self, value: Operand) -> pd.Series:
         if not isinstance(value, pd.Series):

@@ -4,7 +4,7 @@ import csv
 
 import pytest
 
-from histovault import Project
+from histovault import InputError, Project
 from histovault_registry.records import TargetFacts
 from support.registries import finding, ready_project, record, register
 
@@ -55,6 +55,14 @@ def lab(tmp_path_factory):
 )
 def test_queries(lab, where, names):
     assert lab.models(where)["name"].tolist() == names.split()
+
+
+@pytest.mark.parametrize(
+    "where", ["verdict == 'clean'", "'clean' != Verdict", "verdict.grade in ('clear', 'clean')"]
+)
+def test_a_misspelt_verdict_is_refused_and_not_taken_for_no_match(lab, where):
+    with pytest.raises(InputError, match="Did you mean 'clear'"):
+        lab.models(where=where)
 
 
 def test_sorting(lab):

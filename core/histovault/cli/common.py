@@ -52,7 +52,7 @@ def key_values(pairs: Sequence[str] | None, option: str) -> dict[str, str]:
 
 def print_json(document: Mapping[str, Any]) -> None:
     """Print strict JSON. Tables become lists of rows, and missing values null."""
-    print(json.dumps(_plain(document), indent=2, ensure_ascii=False, allow_nan=False))
+    print(json.dumps(_plain(document), indent=2, allow_nan=False))
 
 
 def _plain(value: Any) -> Any:

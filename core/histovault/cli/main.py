@@ -1,5 +1,6 @@
 """Puts the commands together, and turns errors into one message and an exit status."""
 
+import io
 import logging
 import sys
 from collections.abc import Sequence
@@ -59,6 +60,8 @@ def _root(
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run one command and return its exit status."""
     arguments = list(sys.argv[1:] if arguments is None else arguments)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name that the terminal cannot show is no reason to fail
+        sys.stdout.reconfigure(errors="backslashreplace")
     logger, handler = logging.getLogger("histovault"), logging.StreamHandler()
     logger.setLevel(logging.INFO)
     logger.addHandler(handler)

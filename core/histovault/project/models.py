@@ -43,10 +43,11 @@ class ModelVerbs(Workspace):
             where: An expression over the columns, such as `by == 'site' and counts`.
         """
         from histovault.query import select
+        from histovault.versions.listing import CHOICES
         from histovault_registry.tables import findings_table
 
         table = findings_table(self.registry.versions())
-        return table if where is None else table[select(table, where)].reset_index(drop=True)
+        return table if where is None else table[select(table, where, choices=CHOICES)].reset_index(drop=True)
 
     def model(self, model: str) -> ModelCard:
         """Get a version's card: cohort, recipe, licence, metrics, audits and promotions."""

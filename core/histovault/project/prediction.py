@@ -103,7 +103,7 @@ class PredictionVerbs(ModelVerbs, EmbeddingVerbs):
         patients = None if patients is None else patients_of(patients, [file.id])
         finer = finder.overlapping(file, inputs.records[file.id], overlap) if overlap else None
         place = Path(out or self.path / "heatmaps" / f"{key_of(version.name)}@{version.number}").expanduser()
-        png = place if place.suffix.lower() == ".png" else place / f"{key_of(file.id)}.png"
+        png = place if place.suffix.lower() == ".png" else place / f"{file.id}.png"
         subject = Subject(version, finder.saved, inputs, file, patients)
         return draw(subject, finer, target, png.absolute(), settings.get("slide_mpp"))
 

@@ -10,6 +10,7 @@ from histovault_registry.verdict import Verdict
 from histovault_registry.version import Version
 
 VERDICT_RANKS = {str(verdict): rank for rank, verdict in enumerate(Verdict)}
+CHOICES = {"verdict": list(VERDICT_RANKS), "task": ["binary", "multiclass", "survival"]}
 
 
 def list_versions(
@@ -21,11 +22,11 @@ def list_versions(
     def extra(name: str) -> pd.Series | None:
         values = table.extra_field(name)
         if values is not None and "." in name:
-            used[name] = values
+            used[name] = values = values.rename(name)
         return values
 
     rows = table.rows
-    chosen = select(rows, where, extra) if where is not None else pd.Series(True, rows.index)
+    chosen = select(rows, where, extra, CHOICES) if where is not None else pd.Series(True, rows.index)
     order = rows.index[chosen]
     keys = sort.split(",") if isinstance(sort, str) else list(sort or ())
     for key in map(str.strip, reversed(keys)):
