@@ -245,3 +245,12 @@ def test_a_pixel_size_is_never_guessed(tmp_path, mpp, power, complaint):
 
 def test_a_plausible_pixel_size_wins_over_magnification_and_over_the_option(tmp_path):
     assert open_slide(write_svs(tmp_path / "s.svs", PIXELS, 0.25, power=20), 0.5).mpp == 0.25
+
+
+@pytest.mark.parametrize(
+    ("content", "complaint"), [(b"", "is empty"), (b"II*\0\0\0\1\0" + bytes(92), "cut short at 100 bytes")]
+)
+def test_a_file_that_ends_before_its_directory_says_so(tmp_path, content, complaint):
+    (tmp_path / "s.svs").write_bytes(content)
+    with pytest.raises(InputError, match=complaint):
+        open_slide(tmp_path / "s.svs")

@@ -3,6 +3,7 @@ import os
 import pytest
 
 from histovault import InputError
+from histovault.importing.sources import find_sources
 from histovault.slides.sources import find_slides
 
 
@@ -95,3 +96,10 @@ def test_bad_tables_name_the_remedy(tmp_path, text, complaint):
     (tmp_path / "list.csv").write_text(text)
     with pytest.raises(InputError, match=complaint):
         find_slides(tmp_path / "list.csv")
+
+
+@pytest.mark.parametrize(("find", "extension"), [(find_slides, b".svs"), (find_sources, b".h5")])
+def test_a_name_that_is_not_utf8_is_refused_by_name(tmp_path, find, extension):
+    (tmp_path / os.fsdecode(b"caf\xe9" + extension)).touch()
+    with pytest.raises(InputError, match=r"caf\\xe9\.\w+ is not UTF-8"):
+        find([tmp_path])

@@ -143,7 +143,7 @@ def test_geojson_with_holes_classes_and_an_origin(tmp_path):
 
 
 def test_mask_images(plain, tmp_path):
-    with pytest.raises(InputError, match=r"0 masks.*s\.geojson"):
+    with pytest.raises(InputError, match=r"no mask.*Add s\.geojson"):
         corners(plain, "masks", folder=tmp_path)
     Image.fromarray(np.eye(4, dtype=np.uint8)).save(tmp_path / "s.png")
     assert corners(plain, "masks", folder=tmp_path) == {(n, n) for n in range(0, 1024, 256)}

@@ -12,6 +12,7 @@ from functools import lru_cache, partial
 from pathlib import Path
 
 from histovault.errors import InputError, StoreError, listing
+from histovault.slides.sources import require_utf8
 from histovault_stores.foreign.parts import ForeignSlide, foreign_slide
 from histovault_stores.foreign.reading import READERS, blaming, read_slide
 from histovault_stores.foreign.tensors import COORDINATES, archived_slides, read_archive
@@ -34,6 +35,7 @@ def find_sources(inputs: Iterable[str | os.PathLike[str]]) -> list[Source]:
 
     archives, sources = _Archives(), []
     for path in dict.fromkeys(file for name in inputs for file in _files(Path(name).expanduser())):
+        require_utf8(path)
         if _TABLE.search(path.name):
             from histovault.importing.vector_tables import table_slides
 

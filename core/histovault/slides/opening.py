@@ -42,6 +42,8 @@ def open_slide(slide: SlideFile | Path | str, mpp: float | None = None) -> Slide
 def _decoder(file: SlideFile) -> Decoder:
     if file.path.is_dir():
         return OpenSlideDecoder(dicom_entry(file.parts()))
+    if not file.path.stat().st_size:
+        raise InputError("The file is empty. Copy or download it again.")
     if file.path.suffix.lower() in PICTURE_EXTENSIONS:
         return PictureDecoder(file.path)
     # The other vendors' TIFF files have overlaps and offsets that only OpenSlide knows.

@@ -86,6 +86,7 @@ def find_slides(inputs: SlideInputs) -> list[SlideFile]:
         if not path.exists():
             raise InputError(f"There is no file or folder {path}. Check the path.")
         for slide in _from_table(path) if path.suffix.lower() in TABLE_EXTENSIONS else _from_path(path):
+            require_utf8(slide.path)
             other = found.setdefault(slide.id, slide)
             if other.path != slide.path and other.path.resolve() != slide.path.resolve():
                 raise InputError(
@@ -98,6 +99,13 @@ def find_slides(inputs: SlideInputs) -> list[SlideFile]:
     if not found:
         raise InputError("No slides were given. Name slide files, a folder of them, or a table of paths.")
     return [found[name] for name in sorted(found)]
+
+
+def require_utf8(path: Path) -> None:
+    """Refuse a name from an older encoding, which no table could hold."""
+    shown = str(path).encode(errors="surrogateescape").decode(errors="backslashreplace")
+    if shown != str(path):
+        raise InputError(f"The name of {shown} is not UTF-8, so no table could hold it. Rename it.")
 
 
 def _slide(path: Path, mpp: float | None = None) -> SlideFile:

@@ -26,6 +26,9 @@ class TiffDecoder:
         self._tiff = tiff = tifffile.TiffFile(path)
         self._lock = threading.Lock()
         try:
+            # Aperio puts the directory behind the pixels, so a cut takes it away.
+            if not tiff.pages:
+                raise _cut_short(tiff.filehandle.size)
             pyramid, self.header = _ome(tiff) if tiff.is_ome else _plain(tiff)
             self._tiles = [StoredTiles(pages, self._read_bytes) for pages in pyramid]
             _check(pyramid[0], self._tiles, tiff.filehandle.size)
@@ -130,4 +133,8 @@ def _check(pages: Sequence[Any], levels: Sequence[StoredTiles], file_bytes: int)
     for tiles in levels:
         ends = (offset + size for offset, size in zip(tiles.offsets, tiles.sizes, strict=False))
         if min(len(tiles.offsets), len(tiles.sizes)) < tiles.count or max(ends) > file_bytes:
-            raise InputError(f"The file is cut short at {file_bytes:,} bytes. Copy or download it again.")
+            raise _cut_short(file_bytes)
+
+
+def _cut_short(file_bytes: int) -> InputError:
+    return InputError(f"The file is cut short at {file_bytes:,} bytes. Copy or download it again.")

@@ -19,8 +19,13 @@ def downloading(repository: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
+        cause = (
+            "the hub did not send them, and they are not in its cache here"
+            if isinstance(error, LocalEntryNotFoundError)
+            else str(error).strip().splitlines()[0]
+        )
         raise InputError(
-            f"The weights of {repository} could not be fetched ({str(error).strip().splitlines()[0]}). "
+            f"The weights of {repository} could not be fetched ({cause}). "
             f"If the model is gated, ask for access at https://huggingface.co/{repository} and run "
             "`hf auth login`. Without a network, copy the weights here and name them with --weights."
         ) from None

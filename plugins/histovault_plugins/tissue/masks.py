@@ -24,7 +24,9 @@ def mask_file(slide_id: str, settings: Mapping[str, Any]) -> Path:
     folder = Path(settings["folder"])
     names = [f"{slide_id}{suffix}{extension}" for suffix in ("", "_mask") for extension in EXTENSIONS]
     files = [folder / name for name in names if (folder / name).is_file()]
-    if len(files) != 1:
+    if not files:
+        raise InputError(f"{folder} has no mask for it. Add {slide_id}.geojson or {slide_id}.png.")
+    if len(files) > 1:
         raise InputError(
             f"{folder} has {len(files)} masks for it. Keep one, such as {slide_id}.geojson or .png."
         )
