@@ -1,14 +1,17 @@
-"""Progress and time left: a bar in a terminal or notebook, plain lines in a log file."""
+"""Progress and time left: a bar in a terminal, one changing line in a notebook, plain lines in a log."""
 
 import sys
 import threading
 import time
-from collections.abc import Iterator
+import uuid
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from importlib import import_module
 from typing import Protocol
 
 LOG_INTERVAL_S = 15.0
+NOTEBOOK_INTERVAL_S = 0.5
 
 
 class Advance(Protocol):
@@ -20,11 +23,30 @@ class Advance(Protocol):
 @contextmanager
 def progress(task: str, total: float, unit: str) -> Iterator[Advance]:
     """Show on stderr how far a task has come."""
-    if sys.stderr.isatty() or "ipykernel" in sys.modules:
+    if sys.stderr.isatty():
         with _bar(task, total, unit) as advance:
             yield advance
+    elif "ipykernel" in sys.modules:
+        with _in_notebook(task, total, unit) as advance:
+            yield advance
     else:
-        yield _Lines(task, total, unit)
+        yield _Lines(task, total, unit, LOG_INTERVAL_S, lambda line: print(line, file=sys.stderr, flush=True))
+
+
+@contextmanager
+def _in_notebook(task: str, total: float, unit: str) -> Iterator[Advance]:
+    """Rich's bar shows nothing in a kernel without ipywidgets."""
+    display, key = import_module("IPython.display").display, uuid.uuid4().hex
+
+    def show(line: str, update: bool = True) -> None:
+        display({"text/plain": line}, raw=True, display_id=key, update=update)
+
+    lines = _Lines(task, total, unit, NOTEBOOK_INTERVAL_S, show)
+    show(lines.count(), update=False)
+    try:
+        yield lines
+    finally:
+        show(lines.count())
 
 
 @contextmanager
@@ -49,8 +71,11 @@ def _bar(task: str, total: float, unit: str) -> Iterator[Advance]:
 
 
 class _Lines:
-    def __init__(self, task: str, total: float, unit: str) -> None:
+    def __init__(
+        self, task: str, total: float, unit: str, interval_s: float, show: Callable[[str], None]
+    ) -> None:
         self.task, self.total, self.unit = task, total, unit
+        self.interval_s, self.show = interval_s, show
         self.done = 0.0
         self.started_s = self.printed_s = time.monotonic()
         self.lock = threading.Lock()
@@ -59,9 +84,13 @@ class _Lines:
         with self.lock:
             self.done += done
             now_s = time.monotonic()
-            if now_s - self.printed_s < LOG_INTERVAL_S or self.done <= 0:
+            if now_s - self.printed_s < self.interval_s or self.done <= 0:
                 return
             self.printed_s = now_s
             left = timedelta(seconds=round((now_s - self.started_s) * max(self.total / self.done - 1, 0)))
-            line = f"{self.task}: {self.done:.0f} of {self.total:.0f} {self.unit}, {left} left"
-            print(f"{line}, {note}" if note else line, file=sys.stderr, flush=True)
+            line = f"{self.count()}, {left} left"
+            self.show(f"{line}, {note}" if note else line)
+
+    def count(self) -> str:
+        # Rounded down, so that "14 of 14" means finished; the fractions may add up to a hair less.
+        return f"{self.task}: {int(self.done + 1e-6)} of {self.total:.0f} {self.unit}"
