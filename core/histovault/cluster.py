@@ -10,6 +10,7 @@ from unittest import mock
 
 import dask
 from distributed import Client, Nanny, Scheduler, SpecCluster, Worker
+from distributed.utils import silence_logging_cmgr
 
 from histovault.errors import InputError
 from histovault.hardware import core_count
@@ -41,10 +42,12 @@ def connect(
 
     With no local workers either, the one worker lives in this process.
     """
-    if isinstance(scheduler, Client):
-        yield scheduler
-        return
-    with ExitStack() as stack:
+    with _same_code(), ExitStack() as stack:
+        if isinstance(scheduler, Client):
+            yield scheduler
+            return
+        if scheduler:  # Dask logs tracebacks when it loses one; the caller says so in a line
+            stack.enter_context(silence_logging_cmgr(logging.CRITICAL))
         address = scheduler or stack.enter_context(_local(local_workers, tasks_per_worker))
         try:
             client = Client(address, timeout=CONNECT_TIMEOUT_S, set_as_default=False)
@@ -54,6 +57,19 @@ def connect(
                 "or leave out --scheduler to work on this machine."
             ) from None
         yield stack.enter_context(closing(client))
+
+
+@contextmanager
+def _same_code() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if "deserialization of the task graph" not in str(error):  # Dask has no class for this
+            raise
+        raise InputError(
+            "The Dask scheduler could not load the work. Install the same histovault and plugins for the "
+            "scheduler as for the workers and this program; its log names what is missing."
+        ) from None
 
 
 @contextmanager

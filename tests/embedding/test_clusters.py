@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager
+from importlib import import_module
 from pathlib import Path
 
 import psutil
@@ -18,6 +19,7 @@ from histovault import InputError, Project
 from support.slides import TOY, tissue, toy_encoder, write_svs
 
 PATIENCE_S = 180
+LOOPBACK = ("--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0")
 ENVIRONMENT = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[1])}
 # A plain script, with no `if __name__ == "__main__"`.
 SCRIPT = """
@@ -59,6 +61,10 @@ def started(*arguments):
         finally:
             if process.poll() is None:
                 os.killpg(process.pid, signal.SIGKILL)
+
+
+def address_in(file):
+    return json.loads(wait_for(lambda: file.exists() and file.read_text()))["address"]
 
 
 def contents(project):
@@ -202,12 +208,11 @@ def test_a_cluster_that_loses_a_worker_in_the_middle_of_a_slide(slides, undistur
 @pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGKILL])
 def test_a_lost_scheduler_is_one_message(slides, tmp_path, ending):
     file = tmp_path / "scheduler.json"
-    loopback = ("--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0")
     with (
-        started("-m", "dask", "scheduler", "--port", 0, *loopback, "--scheduler-file", file) as scheduler,
-        started("-m", "dask", "worker", "--no-nanny", "--nthreads", 1, *loopback, "--scheduler-file", file),
+        started("-m", "dask", "scheduler", "--port", 0, *LOOPBACK, "--scheduler-file", file) as scheduler,
+        started("-m", "dask", "worker", "--no-nanny", "--nthreads", 1, *LOOPBACK, "--scheduler-file", file),
     ):
-        address = json.loads(wait_for(lambda: file.exists() and file.read_text()))["address"]
+        address = address_in(file)
         with started(
             slides / "job.py", 0.2, slides, "--project", tmp_path, "--scheduler", address
         ) as process:
@@ -217,3 +222,13 @@ def test_a_lost_scheduler_is_one_message(slides, tmp_path, ending):
     assert process.returncode == 2
     assert "The connection to the cluster was lost" in err
     assert "Traceback" not in err
+
+
+def test_a_scheduler_without_the_plugin_is_one_message(slides, tmp_path, monkeypatch):
+    (tmp_path / "only_here.py").write_text("def build(request): ...")
+    monkeypatch.syspath_prepend(tmp_path)
+    encoder, file = toy_encoder(build=import_module("only_here").build), tmp_path / "scheduler.json"
+    with started("-m", "dask", "scheduler", "--port", 0, *LOOPBACK, "--scheduler-file", file):
+        project = Project(tmp_path, scheduler=address_in(file))
+        with pytest.raises(InputError, match="same histovault and plugins for the scheduler"):
+            project.embed(slides, encoder=encoder)
