@@ -6,12 +6,18 @@ from support.authors import pip_install, python
 
 
 def test_new_packages_install_and_pass_their_own_tests(cli, tmp_path):
-    folders = {"encoder": "My Encoder", "aggregator": "histovault-pool.v2", "analysis": "lab_audit"}
+    folders = {
+        "encoder": "My Encoder",
+        "aggregator": "histovault-pool.v2",
+        "analysis": "lab_audit",
+        "tissue": "stained",
+    }
     made = [cli("plugins", "new", folder, "--kind", kind, "--json").json for kind, folder in folders.items()]
     assert [(each["package"], each["name"]) for each in made] == [
         ("my-encoder", "my-encoder"),
         ("histovault-pool-v2", "pool-v2"),
         ("lab-audit", "lab-audit"),
+        ("stained", "stained"),
     ]
     site, paths = tmp_path / "site", [each["folder"] for each in made]
     pip_install(*paths, site=site)
@@ -28,6 +34,7 @@ def test_new_packages_install_and_pass_their_own_tests(cli, tmp_path):
         ("json", "analysis", "Python already has"),
         ("class", "analysis", "Python already has"),
         ("histovault-chief", "aggregator", "already an aggregator 'chief'"),
+        ("otsu", "tissue", "already a tissue finder 'otsu'"),
         ("mine", "agregator", "Did you mean 'aggregator'"),
     ],
 )

@@ -71,7 +71,9 @@ def check(
 @plugins.command()
 def new(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new folder, which names the package.")],
-    kind: Annotated[str, typer.Option(metavar="encoder|aggregator|analysis", help="The kind of plugin.")],
+    kind: Annotated[
+        str, typer.Option(metavar="encoder|aggregator|analysis|tissue", help="The kind of plugin.")
+    ],
     project: ProjectOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -80,6 +82,7 @@ def new(
     if as_json:
         print_json(made)
         return
-    print(f"Wrote the {kind} '{made['name']}'. Its code is in {folder / 'src' / made['module']}. Next:")
+    code = folder / "src" / made["module"]
+    print(f"Wrote the {made['kind']} '{made['name']}'. Its code is in {code}. Next:")
     print(f"  pip install -e {shlex.quote(made['folder'])}")
     print(f"  histovault plugins check {made['name']}")

@@ -10,7 +10,13 @@ from histovault.errors import InputError, unknown_name
 from histovault.plugin.catalogue import Catalogue
 
 TEMPLATES = Path(__file__).parent / "templates"
-NEW_KINDS = ("encoder", "aggregator", "analysis")
+# What `--kind` takes, and the catalogue's name for it.
+NEW_KINDS = {
+    "encoder": "encoder",
+    "aggregator": "aggregator",
+    "analysis": "analysis",
+    "tissue": "tissue finder",
+}
 FOLDER_NAME = re.compile(r"[A-Za-z][A-Za-z0-9]*([-_. ][A-Za-z0-9]+)*")
 
 
@@ -42,6 +48,7 @@ def _names(folder_name: str, kind: str, catalogue: Catalogue) -> dict[str, str]:
     # A plain folder on the path is found too, but has no origin.
     if keyword.iskeyword(module) or getattr(find_spec(module), "origin", None):
         raise InputError(f"Python already has the name '{module}'. {remedy}")
-    if (kind, name) in catalogue.entries:
-        raise InputError(f"There is already an {kind} '{name}'. {remedy}")
-    return {"package": package, "module": module, "name": name, "kind": kind}
+    if (NEW_KINDS[kind], name) in catalogue.entries:
+        article = "a" if kind == "tissue" else "an"
+        raise InputError(f"There is already {article} {NEW_KINDS[kind]} '{name}'. {remedy}")
+    return {"package": package, "module": module, "name": name, "kind": NEW_KINDS[kind]}

@@ -59,7 +59,7 @@ class PluginVerbs(Workspace):
 
         Args:
             folder: A new or empty folder. The package and the plugin are named after it.
-            kind: `encoder`, `aggregator` or `analysis`.
+            kind: `encoder`, `aggregator`, `analysis` or `tissue`.
 
         Returns:
             Its `folder`, `kind`, `package`, `module` and plugin `name`.
