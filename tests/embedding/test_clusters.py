@@ -17,6 +17,7 @@ from distributed import Client
 
 from histovault import InputError, Project
 from support.slides import TOY, tissue, toy_encoder, write_svs
+from support.stores import s3_bucket
 
 PATIENCE_S = 180
 LOOPBACK = ("--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0")
@@ -50,6 +51,7 @@ def started(*arguments):
     process = subprocess.Popen(
         [sys.executable, *map(str, arguments)],
         env=ENVIRONMENT,
+        cwd=Path(__file__).parents[2],  # where workers find this module
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
@@ -112,6 +114,18 @@ def test_a_job_killed_at_random_moments_and_then_run_twice_at_once(slides, undis
             assert process.returncode == 0, err
             assert "cached" in {row["status"] for row in json.loads(out)["slides"]}
     assert contents(Project(tmp_path)) == undisturbed
+
+
+def test_a_worker_process_writes_to_a_bucket_what_it_would_to_disk(
+    slides, undisturbed, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("PYTHONPATH", ENVIRONMENT["PYTHONPATH"])
+    some = sorted(slides.glob("0[0-3].svs"))
+    with s3_bucket() as url:
+        project = Project(tmp_path, store=url)
+        assert set(project.embed(some, encoder=TOY, features="f")["status"]) == {"written"}
+        assert set(project.embed(some, encoder=TOY, features="f", workers=0)["status"]) == {"cached"}
+        assert contents(project) == {file.stem: undisturbed[file.stem] for file in some}
 
 
 def test_ctrl_c_stops_cleanly(slides, undisturbed, tmp_path):

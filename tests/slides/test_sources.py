@@ -72,6 +72,7 @@ def test_a_change_that_keeps_size_and_mtime_changes_the_stamp(tmp_path):
     "text",
     [
         "path,mpp\nin/a.svs,0.25\nin/b.svs,\n",
+        "File,Slide MPP (µm)\nin/a.svs,0.25\nin/b.svs,\n",
         "\ufeffPath ; MPP\r\nin/a.svs;0,25\r\n\r\nin/b.svs;NA\r\n",
         "Slides of 2024\n\nslide\tmpp\nin/a.svs\t0.25\nin/b.svs\t\n",
     ],

@@ -112,6 +112,15 @@ def test_dark_and_bloody_tissue_is_kept(data, tmp_path, kind):
         assert mask_of(open_slide(tmp_path / "s.bmp.png", 0.495)).pixels.mean() > 0.6, file.name
 
 
+def test_tissue_from_a_site_with_strong_eosin_is_not_taken_for_red_ink(data, tmp_path):
+    tiles = [
+        np.asarray(Image.open(file).convert("RGB")) for file in sorted((data / "tiles/stroma").glob("*.png"))
+    ]
+    light = np.vstack([np.hstack(tiles[row : row + 5]) for row in range(0, 20, 5)]) / GLASS
+    pixels = (GLASS * light ** np.array([0.72, 1, 1.3])).clip(0, 255).astype(np.uint8)
+    assert mask_of(open_slide(write_svs(tmp_path / "s.svs", pixels))).pixels.mean() > 0.98
+
+
 def square(left, top, side):
     return [[left, top], [left + side, top], [left + side, top + side], [left, top + side], [left, top]]
 

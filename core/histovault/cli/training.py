@@ -126,6 +126,7 @@ def train(
         print_json({**models[0], "models": models, "strata": result.strata})
         return
     print_table(result.table)
+    print("These are means over the folds. An audit pools the folds' scores, so its figure differs a little.")
     if len(result.strata):
         _print_titled("Each stratum's own model against the pooled one", result.strata)
     if len(result.models) == 1:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,6 +21,7 @@ SLIDE_EXTENSIONS = (
 PICTURE_EXTENSIONS = (".png", ".jpg", ".jpeg")
 TABLE_EXTENSIONS = (".csv", ".tsv", ".txt", ".xlsx")
 PATH_COLUMNS = ("path", "slide_path", "wsi_path", "file_path", "filepath", "wsi", "file", "filename", "slide")
+MPP_HEADING = re.compile(r"(slide_)?(mpp(_x)?|microns?_per_pixel|pixel_size)(_?[(\[].*)?")
 HASH_BLOCK_BYTES = 1 << 22
 
 SlideInputs = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
@@ -167,7 +169,12 @@ def _from_table(path: Path) -> Iterator[SlideFile]:
             f"{path} has no column of slide paths. Head it `path`; it has {listing(table.columns)}."
         )
     table = table.fillna("")
-    sizes = table[columns["mpp"]] if "mpp" in columns else [""] * len(table)
+    size_columns = [name for key, name in columns.items() if MPP_HEADING.fullmatch(key)]
+    if len(size_columns) > 1:
+        raise InputError(
+            f"{path} gives pixel sizes under {listing(size_columns)}. Keep one column, headed `mpp`."
+        )
+    sizes = table[size_columns[0]] if size_columns else [""] * len(table)
     for cell, size in zip(table[path_column], sizes, strict=True):
         if not cell:
             raise InputError(

@@ -1,5 +1,6 @@
 """Aperio, OME and generic TIFF, decoded directly."""
 
+import logging
 import threading
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,6 +12,9 @@ from tifffile import COMPRESSION, PHOTOMETRIC
 from histovault.errors import InputError
 from histovault.slides.pixels import Box, Header, Read, levels_of, positive_number
 from histovault.slides.tiff_tiles import PlannedReader, StoredTiles
+
+# What tifffile would print about a damaged file is that slide's reason already.
+logging.getLogger("tifffile").addHandler(logging.NullHandler())
 
 MOST_PIXELS_IN_A_STORED_TILE = 175_000_000
 MICROMETRES_PER_TIFF_UNIT = {2: 25_400.0, 3: 10_000.0, 4: 1_000.0, 5: 1.0}

@@ -47,13 +47,13 @@ def ink(colours: Colours) -> np.ndarray:
     blue = (hue < -122) & (saturation > 0.35)
     # Dense nuclei are dark, but the darker they are the more saturated. Black ink is dark and dull.
     black = (value < 0.13) | ((value + 0.7 * saturation < 0.64) & (value < 0.5))
-    # Red ink is brighter for its saturation than blood.
-    reddish = (np.abs(hue) < 16) & (saturation > 0.1)
-    red = reddish & ((saturation > 0.88) | (saturation + value > 1.5))
     # Where ink has a colour that tissue can have, it still has none of its grain.
     grain = ndimage.uniform_filter(np.abs(colours.grey - ndimage.uniform_filter(colours.grey, 3)), 3)
+    reddish = (np.abs(hue) < 16) & (saturation > 0.1)
     smooth = (grain < 2) & ((value < 0.4) | (reddish & (saturation > 0.4)))
-    red_marks = opened(red | (smooth & reddish), 1)
+    # Red ink is brighter for its saturation than blood, and smoother than strong eosin.
+    red = reddish & (grain < 3.5) & ((saturation > 0.88) | (saturation + value > 1.5))
+    red_marks = opened(red | (smooth & reddish), 2)
     marks = opened(green | blue | black | smooth, 1) | (widened(red_marks, HALO_PX) & reddish)
     # Ink lies above the plane of focus, so a mark fades out in a smooth rim.
     rim = widened(marks, HALO_PX) & (grain < 2.5)
