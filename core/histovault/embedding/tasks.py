@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 THREADS_VARIABLE = "HISTOVAULT_THREADS"
 REPORT_INTERVAL_S = 1.0
+MOST_LOADED_ENCODERS = 3
 
 _extractors: dict[str, Extractor] = {}
 _loading = threading.Lock()
@@ -122,6 +123,9 @@ def _extractor(job: Job) -> Extractor:
             from histovault.embedding.engine import Engine
             from histovault.embedding.extraction import Extractor
 
+            # A client that was killed never released its encoder.
+            for token in list(_extractors)[: 1 - MOST_LOADED_ENCODERS]:
+                del _extractors[token]
             method = job.method
             engine = Engine(
                 method.encoder, method.weights, device=job.device, precision=job.precision, batch=job.batch
