@@ -25,7 +25,6 @@ ProjectOption = Annotated[
     typer.Option("--project", help="The project folder. Default: HISTOVAULT_PROJECT, else ./vault."),
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
-WorkersOption = Annotated[int | None, typer.Option(min=1, help="Local worker processes.")]
 SchedulerOption = Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run on this Dask cluster.")]
 
 

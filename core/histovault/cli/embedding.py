@@ -11,6 +11,11 @@ from histovault.cli.common import JsonOption, ProjectOption, SchedulerOption, ke
 
 app = typer.Typer()
 
+SlideMppOption = Annotated[float | None, Option(help="The pixel size of slides that state no plausible one.")]
+WeightsOption = Annotated[Path | None, Option(help="Load the encoder's weights from this file or folder.")]
+TrustOption = Annotated[bool, Option("--trust-remote-code", help="Let the encoder run its publisher's code.")]
+WorkersOption = Annotated[int | None, Option(help="Local worker processes; 0 works in this one.")]
+
 
 @app.command()
 def embed(
@@ -36,19 +41,13 @@ def embed(
     tissue_set: Annotated[
         list[str] | None, Option(metavar="KEY=VALUE", help="A setting of the tissue finder.")
     ] = None,
-    slide_mpp: Annotated[
-        float | None, Option(help="The pixel size of slides that state no plausible one.")
-    ] = None,
-    weights: Annotated[
-        Path | None, Option(help="Load the encoder's weights from this file or folder.")
-    ] = None,
-    trust_remote_code: Annotated[
-        bool, Option("--trust-remote-code", help="Let the encoder run its publisher's code.")
-    ] = False,
+    slide_mpp: SlideMppOption = None,
+    weights: WeightsOption = None,
+    trust_remote_code: TrustOption = False,
     replace: Annotated[
         bool, Option("--replace", help="Overwrite stored slides that came from other files.")
     ] = False,
-    workers: Annotated[int | None, Option(help="Local worker processes; 0 works in this one.")] = None,
+    workers: WorkersOption = None,
     scheduler: SchedulerOption = None,
     shard: Annotated[str | None, Option(metavar="I/N", help="Do one of N parts, for a job array.")] = None,
     device: Annotated[str, Option(help="auto, cpu or cuda.")] = "auto",

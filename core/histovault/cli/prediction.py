@@ -16,6 +16,7 @@ from histovault.cli.common import (
     print_json,
     print_table,
 )
+from histovault.cli.embedding import SlideMppOption, TrustOption, WeightsOption, WorkersOption
 from histovault.cli.models import MOST_ROWS, ModelArgument, filled_columns, write_csv
 from histovault.cli.table_options import (
     MissingOption,
@@ -34,13 +35,9 @@ CohortOption = Annotated[
     list[Path] | None,
     Option(metavar="TABLE", help="Each slide's patient, and any covariates. May be repeated."),
 ]
-SlideMppOption = Annotated[float | None, Option(help="The pixel size of slides that state no plausible one.")]
-WeightsOption = Annotated[Path | None, Option(help="Load the encoder's weights from this file or folder.")]
-TrustOption = Annotated[bool, Option("--trust-remote-code", help="Let the encoder run its publisher's code.")]
 TissueSetOption = Annotated[
     list[str] | None, Option(metavar="KEY=VALUE", help="A path that the recipe's tissue finder needs.")
 ]
-WorkersOption = Annotated[int | None, Option(help="Local worker processes; 0 works in this one.")]
 DeviceOption = Annotated[str, Option(help="Where to embed: auto, cpu or cuda.")]
 SHOWN = (
     "slide",

@@ -20,7 +20,6 @@ from histovault.errors import InputError
 
 TableSource: TypeAlias = str | os.PathLike[str] | pd.DataFrame
 WORKBOOKS = (".xlsx", ".xlsm")
-TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".parquet", *WORKBOOKS)
 UNNAMED = "column "
 _SUMMARY = r"(?i)^(grand |sub)?(totals?|sum|mean|average|median)\s*:?$"
 logger = logging.getLogger(__name__)

@@ -2,7 +2,6 @@
 
 import logging
 import uuid
-from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import islice
 
@@ -55,7 +54,7 @@ def dispatch(
             for future in running:
                 future.release()
 
-    suspects: deque[SlideFile] = deque()
+    suspects: list[SlideFile] = []
     for file, outcome in run(files, lambda: SLIDES_PER_WORKER * max(1, len(client.nthreads()))):
         if outcome:
             yield outcome

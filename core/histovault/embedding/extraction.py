@@ -13,7 +13,7 @@ from histovault.embedding.method import Method
 from histovault.errors import InputError
 from histovault.plugin.tissue import TissueMask
 from histovault.slides.grid import Grid, lay_grid
-from histovault.slides.pixels import Box, DamagedPixels
+from histovault.slides.pixels import DamagedPixels
 from histovault.slides.slide import Slide
 from histovault_stores.bag import Bag, SlideRecord
 
@@ -108,7 +108,7 @@ def _find_tissue(slide: Slide, method: Method) -> TissueMask:
     pixels = np.array(mask.pixels, bool)
     # What could not be seen may be tissue. Its tiles are tried, and counted when they fail.
     for spot in slide.blind_spots:
-        x, y, width, height = Box(*(round(value / mask.downsample) for value in spot))
+        x, y, width, height = (round(value / mask.downsample) for value in spot)
         pixels[y : y + height, x : x + width] = True
     return TissueMask(pixels, mask.downsample)
 

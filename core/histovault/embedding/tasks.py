@@ -65,10 +65,7 @@ def embed_slide(job: Job, target: FeatureSet, file: SlideFile, stored: SlideReco
             f"{'; '.join(differences)}. Give every worker the same weights and libraries."
         )
     try:
-        if not file.path.exists():
-            raise InputError(
-                f"There is no file {file.path}. Check the path; every worker must see the same one."
-            )
+        file.check_present()
         stamp, fingerprint = file.stamp(), file.fingerprint()
         if (
             stored

@@ -12,7 +12,7 @@ from functools import lru_cache, partial
 from pathlib import Path
 
 from histovault.errors import InputError, StoreError, listing
-from histovault.slides.sources import require_utf8
+from histovault.slides.sources import files_below, require_utf8
 from histovault_stores.foreign.parts import ForeignSlide, foreign_slide
 from histovault_stores.foreign.reading import READERS, blaming, read_slide
 from histovault_stores.foreign.tensors import COORDINATES, archived_slides, read_archive
@@ -50,7 +50,7 @@ def find_sources(inputs: Iterable[str | os.PathLike[str]]) -> list[Source]:
 def _files(path: Path) -> list[Path]:
     path = Path(os.path.abspath(path))  # noqa: PTH100  # unlike `resolve`, it keeps a link's own name
     if path.is_dir():
-        if found := sorted(_walk(path, set())):
+        if found := sorted(_feature_files(path)):
             return found
         raise InputError(
             f"{path} holds no feature files ({', '.join(READERS)}). Name a table by its own path."
@@ -67,17 +67,10 @@ def _files(path: Path) -> list[Path]:
     return [path]
 
 
-def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
+def _feature_files(folder: Path) -> Iterator[Path]:
     """The feature files under a folder, without the files that hold only coordinates."""
-    seen.add(folder.resolve())
-    for entry in os.scandir(folder):
-        path = Path(entry.path)
-        if entry.name.startswith("."):
-            continue
-        if entry.is_dir():
-            if entry.name != "patches" and path.resolve() not in seen:
-                yield from _walk(path, seen)
-        elif path.suffix.lower() in READERS and not path.stem.endswith(COORDINATES):
+    for path in files_below(folder, skipped_folder="patches"):
+        if path.suffix.lower() in READERS and not path.stem.endswith(COORDINATES):
             yield path
 
 

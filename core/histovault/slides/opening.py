@@ -20,8 +20,7 @@ MOST_SIDE_PX = 2_000_000
 def open_slide(slide: SlideFile | Path | str, mpp: float | None = None) -> Slide:
     """Open a slide, for a `with` block. `mpp` serves only if the slide has no plausible pixel size."""
     file = slide if isinstance(slide, SlideFile) else find_slides(slide)[0]
-    if not file.path.exists():
-        raise InputError(f"There is no file {file.path}. Check the path; every worker must see the same one.")
+    file.check_present()
     try:
         decoder = _decoder(file)
     except InputError:

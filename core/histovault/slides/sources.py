@@ -41,6 +41,13 @@ class SlideFile:
     path: Path
     mpp: float | None = None
 
+    def check_present(self) -> None:
+        """A table may name a missing file, and a worker may not see the client's disk."""
+        if not self.path.exists():
+            raise InputError(
+                f"There is no file {self.path}. Check the path; every worker must see the same one."
+            )
+
     def parts(self) -> list[Path]:
         """Every file that holds some of the slide."""
         extension = self.path.suffix.lower()
@@ -123,7 +130,7 @@ def _slide(path: Path, mpp: float | None = None) -> SlideFile:
 def _from_path(path: Path) -> list[SlideFile]:
     if not path.is_dir():
         return [_slide(path)]
-    files = list(_walk(path, set()))
+    files = list(files_below(path, skipped_folder="lost+found"))
     slides = [file for file in files if file.name.lower().endswith((*SLIDE_EXTENSIONS, ".dcm"))]
     pictures = [file for file in files if file.name.lower().endswith(PICTURE_EXTENSIONS)]
     if slides and pictures:
@@ -138,18 +145,19 @@ def _from_path(path: Path) -> list[SlideFile]:
     return [_slide(file) for file in slides or pictures]
 
 
-def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
+def files_below(folder: Path, skipped_folder: str, seen: set[Path] | None = None) -> Iterator[Path]:
     """All files below a folder, through links, but not hidden ones. An unreadable folder raises."""
+    seen = set() if seen is None else seen
     if folder.resolve() in seen:
         return
     seen.add(folder.resolve())
     with os.scandir(folder) as listed:
-        entries = [entry for entry in listed if not entry.name.startswith(".") and entry.name != "lost+found"]
+        entries = [entry for entry in listed if not entry.name.startswith(".")]
     for entry in entries:
-        if entry.is_dir():
-            yield from _walk(Path(entry.path), seen)
-        else:
+        if not entry.is_dir():
             yield Path(entry.path)
+        elif entry.name != skipped_folder:
+            yield from files_below(Path(entry.path), skipped_folder, seen)
 
 
 def _from_table(path: Path) -> Iterator[SlideFile]:

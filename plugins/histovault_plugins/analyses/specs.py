@@ -1,22 +1,9 @@
 """The built-in analyses."""
 
-from dataclasses import dataclass
-from importlib import import_module
-from typing import Any, Literal
+from typing import Literal
 
-from histovault.plugin import AnalysisSpec, Evidence, hookimpl
-
-
-@dataclass(frozen=True)
-class _Lazy:
-    """A function that is imported when it first runs."""
-
-    module: str
-    function: str
-
-    def __call__(self, subject: Any) -> Evidence | None:
-        return getattr(import_module(f"{__package__}.{self.module}"), self.function)(subject)
-
+from histovault.plugin import AnalysisSpec, hookimpl
+from histovault_plugins.lazy import Lazy
 
 SUMMARIES: dict[Literal["case", "target"], dict[str, str]] = {
     "case": {
@@ -37,7 +24,7 @@ SUMMARIES: dict[Literal["case", "target"], dict[str, str]] = {
 @hookimpl
 def register_analyses() -> list[AnalysisSpec]:
     return [
-        AnalysisSpec(name=name, summary=summary, scope=scope, run=_Lazy(f"per_{scope}", name))
+        AnalysisSpec(name=name, summary=summary, scope=scope, run=Lazy(f"analyses.per_{scope}:{name}"))
         for scope, summaries in SUMMARIES.items()
         for name, summary in summaries.items()
     ]

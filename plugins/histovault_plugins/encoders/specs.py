@@ -5,6 +5,7 @@ from typing import Any
 
 from histovault.plugin import EncoderFamily, EncoderSpec, Preprocessing, hookimpl
 from histovault_plugins.encoders.checkpoint import Checkpoint
+from histovault_plugins.lazy import Lazy
 
 IMAGENET = Preprocessing(mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225))
 IMAGENET_BICUBIC = replace(IMAGENET, interpolation="bicubic")
@@ -191,15 +192,12 @@ ENCODERS = [
 ]
 
 
-def _timm_member(name: str) -> EncoderSpec:
-    from histovault_plugins.encoders.timm_family import member
-
-    return member(name)
-
-
 @hookimpl
 def register_encoders() -> list[EncoderSpec | EncoderFamily]:
     family = EncoderFamily(
-        name="timm", summary="Any timm model, as timm:NAME", licence="the model's own", member=_timm_member
+        name="timm",
+        summary="Any timm model, as timm:NAME",
+        licence="the model's own",
+        member=Lazy("encoders.timm_family:member"),
     )
     return [*ENCODERS, family]

@@ -17,8 +17,8 @@ MASK_MPP = 8.0
 MOST_MASK_PIXELS = 25_000_000
 
 
-def mask_file(slide_id: str, settings: Mapping[str, Any]) -> Path:
-    """The file that is named after the slide."""
+def mask_files(slide_id: str, settings: Mapping[str, Any]) -> list[Path]:
+    """The one file that is named after the slide."""
     if not settings["folder"]:
         raise InputError("The `masks` finder needs your masks. Add --tissue-set folder=FOLDER.")
     folder = Path(settings["folder"])
@@ -30,12 +30,12 @@ def mask_file(slide_id: str, settings: Mapping[str, Any]) -> Path:
         raise InputError(
             f"{folder} has {len(files)} masks for it. Keep one, such as {slide_id}.geojson or .png."
         )
-    return files[0]
+    return files
 
 
 def find(slide: SlideView, settings: Mapping[str, Any]) -> TissueMask:
     """The mask that the user drew for a slide."""
-    file = mask_file(slide.id, settings)
+    (file,) = mask_files(slide.id, settings)
     if file.suffix.endswith("json"):
         classes = {name.strip().casefold() for name in settings["classes"].split(",") if name.strip()}
         return _from_outlines(slide, _outlines(file, classes))
