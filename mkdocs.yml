@@ -28,6 +28,9 @@ nav:
   - index.md
   - tutorial.md
   - embedding.md
+  - slides.md
+  - tissue.md
+  - encoders.md
   - tables.md
   - training.md
   - aggregators.md
