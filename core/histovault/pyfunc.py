@@ -32,7 +32,7 @@ class FoldEnsemble:
             params: None are taken.
         """
         if isinstance(model_input, FeatureSet):
-            slides = [slide for slide, record in model_input.records().items() if record.status != "empty"]
+            slides = [slide for slide, _ in model_input.with_tiles()]
             return self.saved.score(model_input, {slide: [slide] for slide in slides}, None)
         if isinstance(model_input, pd.DataFrame):
             return self._score_table(model_input)

@@ -39,7 +39,7 @@ class Bag:
 class SlideRecord:
     """All that is kept about a slide. Its own metadata is not: that can identify a patient.
 
-    The store fills in `tiles`, `features_digest`, `dtype`, `has_coordinates` and `damage`.
+    The store fills in `tiles`, `features_digest`, `dtype`, `has_coordinates`, `damage` and `stale`.
 
     Attributes:
         tiles: The number of vectors.
@@ -47,6 +47,7 @@ class SlideRecord:
         dtype: How the vectors are stored, `float16` or `float32`.
         has_coordinates: Whether the bag has `x` and `y`.
         damage: Why the stored slide cannot be read. All other facts are then blank.
+        stale: Why the vectors, which are whole, no longer stand for the slide and must not be used.
         fingerprint: A hash of the source's content.
         stamp: The source's size and time of change, by which a rerun skips it unread.
         source_path: Where the slide, or the imported file, was.
@@ -74,6 +75,7 @@ class SlideRecord:
     dtype: str | None = None
     has_coordinates: bool = False
     damage: str | None = None
+    stale: str | None = None
     fingerprint: str | None = None
     stamp: str | None = None
     source_path: str | None = None
@@ -100,9 +102,14 @@ class SlideRecord:
             object.__setattr__(self, "origin_px", tuple(self.origin_px))
 
     @property
-    def status(self) -> Literal["stored", "empty", "damaged"]:
+    def status(self) -> Literal["stored", "empty", "stale", "damaged"]:
         """Whether the slide has vectors, has no tiles, or must be written again."""
-        return "damaged" if self.damage else "stored" if self.tiles else "empty"
+        return "damaged" if self.damage else "stale" if self.stale else "stored" if self.tiles else "empty"
+
+    @property
+    def problem(self) -> str | None:
+        """Why a damaged or stale slide cannot be used."""
+        return self.damage or (self.stale and f"Its stored features are stale. {self.stale}")
 
     @property
     def um_per_coordinate(self) -> float | None:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import html
+import logging
 import time
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, TypeVar
 
@@ -31,6 +32,7 @@ SUSPECTS = "suspects"
 REPLACEMENT_WAITS_S = tuple(0.001 * 1.5**attempt for attempt in range(16))
 VERIFY_THREADS = 4
 Result = TypeVar("Result")
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,10 +72,10 @@ class FeatureSet:
         """One slide, backed by Dask: `features(tile, dim)` in float32, with `x(tile)` and `y(tile)`."""
         from histovault_stores.views import slide_view
 
-        return self._with_group(slide, lambda group: slide_view(self, slide, group))
+        return self._with_group(slide, lambda group: slide_view(self, slide, _in_service(group)))
 
     def slides(self) -> list[str]:
-        """The ids of all slides, sorted. Empty and damaged ones are among them."""
+        """The ids of all slides, sorted. Empty, stale and damaged ones are among them."""
         return sorted(map(self._slide_of, self._keys()))
 
     def record(self, slide: str) -> SlideRecord:
@@ -111,7 +113,7 @@ class FeatureSet:
 
     def read(self, slide: str) -> Bag:
         """One slide as NumPy arrays, with every byte checked. This is the fastest way to read."""
-        return self._with_group(slide, Group.read)
+        return self._with_group(slide, lambda group: _in_service(group).read())
 
     def read_array(self, slide: str, name: str, record: SlideRecord) -> np.ndarray:
         """One array of a slide, provided that the slide still has the features of this record."""
@@ -119,7 +121,7 @@ class FeatureSet:
         def read(group: Group) -> np.ndarray:
             if group.attributes.get("features_digest") != record.features_digest:
                 raise StoreError("it was replaced while it was in use. Open the feature set again.")
-            return group.arrays()[name].read()
+            return _in_service(group).arrays()[name].read()
 
         return self._with_group(slide, read)
 
@@ -134,8 +136,33 @@ class FeatureSet:
         """
         if not isinstance(slide, str) or not slide:
             raise StoreError(f"A slide's id must be text that is not empty, not {slide!r}.")
+        return self._publish(slide, bag, replace(record or SlideRecord(), stale=None))
+
+    def mark_stale(self, slide: str, reason: str) -> None:
+        """Take a slide out of service, until it is written again or `clear_stale` is called.
+
+        Its arrays are kept. A slide that is absent or damaged is out of service already, and is left alone.
+        """
+        self._set_stale(slide, reason or "No reason was given.")
+
+    def clear_stale(self, slide: str) -> SlideRecord | None:
+        """Put a stale slide back into service. Returns its record, or `None` if it is absent or damaged."""
+        return self._set_stale(slide, None)
+
+    def _set_stale(self, slide: str, reason: str | None) -> SlideRecord | None:
+        def republish(group: Group) -> SlideRecord:
+            if group.record.stale == reason:
+                return group.record
+            # The mark is sealed into the record, and a published group is only ever replaced whole.
+            return self._publish(slide, group.read(), replace(group.record, stale=reason))
+
+        with suppress(MissingSlideError, DamagedError):
+            return self._with_group(slide, republish)
+        return None
+
+    def _publish(self, slide: str, bag: Bag, record: SlideRecord) -> SlideRecord:
         try:
-            record, files, group_file = encode_group(slide, bag, record or SlideRecord(), self.recipe)
+            record, files, group_file = encode_group(slide, bag, record, self.recipe)
             self.backend.publish(key_of(slide) + SUFFIX, files, group_file)
         except StoreError as error:
             raise StoreError(f"Slide '{slide}' was not stored. {error}") from error
@@ -165,24 +192,24 @@ class FeatureSet:
         """Many slides as one lazy dataset: `features(tile, dim)` in float32, and `slide(tile)`."""
         from histovault_stores.views import cohort_view
 
-        return cohort_view(self, self._with_tiles(slides))
+        return cohort_view(self, self.with_tiles(slides))
 
     def pooled(self, slides: Iterable[str] | None = None, client: Client | None = None) -> xr.DataArray:
         """The mean vector of each slide, `(slide, dim)` in float32, with `tiles(slide)`. It is cached.
 
         Args:
-            slides: The slides, in the order wanted. Default: all that have tiles.
+            slides: The slides, in the order wanted. Default: all that have tiles and are not stale.
             client: A Dask cluster to compute on. Default: threads in this process.
         """
         from histovault_stores.pooling import pooled_vectors
 
-        return pooled_vectors(self, self._with_tiles(slides), client)
+        return pooled_vectors(self, self.with_tiles(slides), client)
 
     def to_torch(self, slides: Iterable[str] | None = None) -> BagDataset:
         """A PyTorch `Dataset` of `{"slide", "features"}`, with `"coords"` where every slide has them."""
         from histovault_stores.torch_dataset import BagDataset
 
-        return BagDataset(self, self._with_tiles(slides))
+        return BagDataset(self, self.with_tiles(slides))
 
     def damaged(self, slide: str, cause: object) -> DamagedError:
         """The error for a damaged slide. A note is left, by which the next run writes the slide again."""
@@ -265,9 +292,15 @@ class FeatureSet:
             raise self._missing(absent[0])
         return {slide: records[slide] for slide in wanted}
 
-    def _with_tiles(self, slides: Iterable[str] | None) -> list[tuple[str, SlideRecord]]:
+    def with_tiles(self, slides: Iterable[str] | None = None) -> list[tuple[str, SlideRecord]]:
+        """These slides, which must be usable, with their records. Default: all but the empty and stale."""
         if slides is None:
-            chosen = [(slide, record) for slide, record in self.records().items() if record.status != "empty"]
+            records = self.records()
+            if stale := [slide for slide, record in records.items() if record.stale]:
+                logger.warning(
+                    "%d stale slides of '%s' are left out, such as '%s'.", len(stale), self.name, stale[0]
+                )
+            chosen = [pair for pair in records.items() if pair[1].status not in ("empty", "stale")]
         else:
             wanted = [slides] if isinstance(slides, str) else list(slides)
             records = self._named(wanted)
@@ -275,11 +308,19 @@ class FeatureSet:
         for slide, record in chosen:
             if record.damage:
                 raise DamagedError(record.damage)
+            if record.stale:
+                raise StoreError(f"Slide '{slide}' of the feature set '{self.name}': {record.problem}")
             if not record.tiles:
                 raise StoreError(
                     f"Slide '{slide}' of the feature set '{self.name}' has no tiles. Leave it out."
                 )
         return chosen
+
+
+def _in_service(group: Group) -> Group:
+    if group.attributes.get("stale"):
+        raise StoreError(group.record.problem)
+    return group
 
 
 def _folder(key: str) -> str:

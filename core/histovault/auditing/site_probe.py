@@ -67,7 +67,9 @@ def probe_site(cohort: Cohort, feature_set: FeatureSet, column: str | None, seed
             f"{cohort.source} has no column of sites under a usual name. Name it with --site-column."
         )
     tiles = {
-        slide: record.tiles for slide, record in feature_set.records().items() if record.status != "empty"
+        slide: record.tiles
+        for slide, record in feature_set.records().items()
+        if record.status not in ("empty", "stale")
     }
     slides = cohort.match(tiles).slides
     sites = cohort.column(column)[[bool(slides[patient]) for patient in cohort.table.index]].dropna()

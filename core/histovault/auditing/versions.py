@@ -107,10 +107,12 @@ def _new_patients(
             f"{cohort.source} is no external cohort: the model was trained on {len(seen):,} of its slides "
             f"under other patients' ids ({listing(seen, 5)}). Remove these slides from the table."
         )
+    stale = [patient for patient, own in cohort.slides.items() if any(records[slide].stale for slide in own)]
     bags = {
         patient: usable
         for patient, slides in cohort.slides.items()
-        if (usable := [slide for slide in slides if records[slide].status != "empty"])
+        if patient not in stale
+        and (usable := [slide for slide in slides if records[slide].status != "empty"])
     }
     if not bags:
         raise InputError(
@@ -119,6 +121,7 @@ def _new_patients(
     scores = model.score(feature_set, bags, cohort.table.loc[list(bags)])
     because = pd.Series(
         {patient: "no tissue" if slides else "no slide" for patient, slides in cohort.slides.items()}
+        | dict.fromkeys(stale, "stale features")
     )
     columns = {target.name: list(target.score_columns) for target in model.targets}
     targets = [

@@ -88,7 +88,7 @@ def list_sets(project: ProjectOption = None, as_json: JsonOption = False) -> Non
         print("There are no feature sets. Make one with `histovault embed` or `histovault import`.")
     else:
         print_table(table.dropna(axis="columns", how="all"))
-    if table["problem"].notna().any() or table["damaged"].any():
+    if table["problem"].notna().any() or table["damaged"].any() or table["stale"].any():
         raise typer.Exit(SOME_FAILED)
 
 
@@ -116,27 +116,31 @@ def show(
         del recipe["unknowns_id"]
         print_table([{"recipe": fact, "": _in_words(value)} for fact, value in recipe.items()])
         print()
-        slides["reason"] = slides["damage"].where(slides["damage"].notna(), slides["reason"])
+        slides["reason"] = (
+            slides[["damage", "stale", "reason"]].astype(object).bfill(axis="columns")["damage"]
+        )
         troubled_first = slides.sort_values("status", kind="stable")
         shown = troubled_first[["slide", "status", "tiles", "mpp", "dtype", "reason"]]
         print_table(shown.dropna(axis="columns", how="all"), most_rows=SHOWN_SLIDES)
         if contact_sheet:
             print(f"\nContact sheet: {contact_sheet}")
-    if (slides["status"] == "damaged").any():
+    if slides["status"].isin(["damaged", "stale"]).any():
         raise typer.Exit(SOME_FAILED)
 
 
 @sets.command()
 def verify(name: SetName, project: ProjectOption = None, as_json: JsonOption = False) -> None:
-    """Read every byte of a set, and name the damaged slides."""
+    """Read every byte of a set, and name the damaged and stale slides."""
     slides = Project(project).verify_features(name)
-    damaged = slides[slides["status"] == "damaged"]
+    damaged, stale = (slides["slide"][slides["status"] == status] for status in ("damaged", "stale"))
+    unusable = slides[slides["status"].isin(["damaged", "stale"])]
     if as_json:
-        print_json({"features": name, "damaged": damaged["slide"], "slides": slides})
+        print_json({"features": name, "damaged": damaged, "stale": stale, "slides": slides})
     else:
-        print_table(damaged[["slide", "reason"]], most_rows=200)
-        print(f"Feature set '{name}': {len(slides) - len(damaged):,} whole, {len(damaged):,} damaged.")
-    if len(damaged):
+        print_table(unusable[["slide", "reason"]], most_rows=200)
+        counts = f"{len(slides) - len(unusable):,} whole, {len(damaged):,} damaged"
+        print(f"Feature set '{name}': {counts}{f', {len(stale):,} stale' if len(stale) else ''}.")
+    if len(unusable):
         raise typer.Exit(SOME_FAILED)
 
 

@@ -45,6 +45,8 @@ def export_set(
 
     def one(slide: str) -> Outcome:
         record = records[slide]
+        if record.problem:
+            return Outcome(slide, "failed", reason=record.problem)
         if record.status == "empty":
             return Outcome(slide, "empty", reason=record.reason)
         try:

@@ -205,7 +205,7 @@ def _read(feature_set: FeatureSet, slides: Sequence[str] | None, failed: Trouble
 
 def _sort_out(feature_set: FeatureSet, records: Mapping[str, SlideRecord], failed: Troubles) -> Inputs:
     unusable = {
-        slide: ("failed", record.damage) if record.damage else ("empty", record.reason or "It has no tiles.")
+        slide: ("failed", why) if (why := record.problem) else ("empty", record.reason or "It has no tiles.")
         for slide, record in records.items()
         if record.status != "stored"
     }

@@ -21,6 +21,7 @@ _SET_COLUMNS = (
     "name",
     "slides",
     "empty",
+    "stale",
     "damaged",
     "tiles",
     "encoder",
@@ -43,7 +44,7 @@ class FeatureVerbs(Workspace):
         import pandas as pd
 
         table = pd.DataFrame([self._summary(name) for name in self.store.names()], columns=_SET_COLUMNS)
-        return table.astype(dict.fromkeys(("slides", "empty", "damaged", "tiles", "width"), "Int64"))
+        return table.astype(dict.fromkeys(("slides", "empty", "stale", "damaged", "tiles", "width"), "Int64"))
 
     def import_features(
         self,
@@ -115,7 +116,7 @@ class FeatureVerbs(Workspace):
         """Read every byte of a feature set. The next `embed` or `import` writes damaged slides again.
 
         Returns:
-            For each slide its `status` (`stored`, `empty` or `damaged`), `tiles` and `reason`.
+            For each slide its `status` (`stored`, `empty`, `stale` or `damaged`), `tiles` and `reason`.
         """
         from histovault.importing.outcomes import Outcome, outcome_table
 
@@ -123,7 +124,7 @@ class FeatureVerbs(Workspace):
         feature_set.sweep()
         with progress("Verifying", len(feature_set), "slides") as advance:
             for slide, record in feature_set.verify():
-                outcomes.append(Outcome(slide, record.status, record.tiles, record.damage or record.reason))
+                outcomes.append(Outcome(slide, record.status, record.tiles, record.problem or record.reason))
                 advance()
         return outcome_table(outcomes)
 
@@ -157,7 +158,8 @@ class FeatureVerbs(Workspace):
         except StoreError as error:
             return {"name": name, "problem": str(error)}
         counts = {
-            status: sum(record.status == status for record in records) for status in ("empty", "damaged")
+            status: sum(record.status == status for record in records)
+            for status in ("empty", "stale", "damaged")
         }
-        tiles = sum(record.tiles for record in records)
+        tiles = sum(record.tiles for record in records if not record.stale)
         return {"name": name, "slides": len(records), **counts, "tiles": tiles, **vars(feature_set.recipe)}

@@ -83,7 +83,9 @@ class SlideVectorVerbs(EmbeddingVerbs):
                 f"{made['origin']} now makes other slide vectors ({listing(differences)}). Restore it."
             )
         tiles = super().embed_like(tile_recipe, slides, f"{features}-tiles", **settings).set_index("slide")
-        embedded = list(tiles.index[tiles["status"] != "failed"])
+        failed = self.store.open(f"{features}-tiles").records(tiles.index[tiles["status"] == "failed"])
+        # A stale slide goes along, so that its vector is marked too.
+        embedded = [*tiles.index[tiles["status"] != "failed"], *(s for s in failed if failed[s].stale)]
         vectors = self._write_vectors(features, f"{features}-tiles", encoder, embedded).set_index("slide")
         # Slides that failed as tiles keep their rows, and the others their notes.
         tiles.update(vectors.assign(reason=vectors["reason"].where(vectors["reason"] != "")))

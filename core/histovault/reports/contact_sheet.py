@@ -38,9 +38,9 @@ def write_contact_sheet(feature_set: FeatureSet, path: Path, slides: Sequence[st
 
     def card(name: str) -> dict[str, object]:
         record, picture = records[name], None
-        note = record.damage or record.reason or ""
+        note = record.problem or record.reason or ""
         try:
-            if not record.damage:
+            if not record.problem:
                 picture = _picture(feature_set.read(name), record)
         except DamagedError as error:
             note = str(error)

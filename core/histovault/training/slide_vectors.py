@@ -126,10 +126,17 @@ def write_vectors(
     stored, turn = vectors.records(slides), threading.Lock()
 
     def make(slide: str, record: SlideRecord) -> str:
+        if record.stale:
+            vectors.mark_stale(slide, record.stale)
+            raise StoreError(record.problem)
         if record.damage:
             raise DamagedError(record.damage)
         old = stored.get(slide)
-        if old and (old.stamp, old.fingerprint) == (record.features_digest, record.fingerprint):
+        if (
+            old
+            and not old.stale
+            and (old.stamp, old.fingerprint) == (record.features_digest, record.fingerprint)
+        ):
             return "cached"
         if old:
             # Should the new one fail, the vector of the slide's former tiles must not stand in for it.

@@ -131,6 +131,9 @@ def contents(slides: Mapping[str, SlideRecord]) -> set[str]:
 def _without_tiles(slides: Sequence[str], records: Mapping[str, SlideRecord]) -> str | None:
     if not slides:
         return "no slide in the feature set"
+    # The patient's other slides do not stand in for a stale one, which may hold the tumour.
+    if stale := next((records[slide].stale for slide in slides if records[slide].stale), None):
+        return f"stale features: {stale.rstrip('.')}"
     if all(records[slide].status == "empty" for slide in slides):
         return f"no tiles: {(records[slides[0]].reason or 'the slide is empty').rstrip('.')}"
     return None
