@@ -14,6 +14,7 @@ from typing import Any, TypeAlias
 
 import pandas as pd
 
+from histovault.cohort.columns import find_column, matching_columns
 from histovault.errors import InputError, unknown_name
 
 MOST_CHARACTERS = 100_000
@@ -70,10 +71,9 @@ def select(
 
 
 def field_values(table: pd.DataFrame, name: str, extra: Extra | None = None) -> pd.Series:
-    """The column of that name, in any letter case, or else the extra field."""
-    columns: Mapping[str, Any] = {_fold(column): column for column in table.columns}
-    if name in table.columns or _fold(name) in columns:
-        return table[name if name in table.columns else columns[_fold(name)]]
+    """The column that a name means, as for every other option, or else the extra field."""
+    if matching_columns(table.columns, name):
+        return table[find_column(table, name)]
     values = extra(name) if extra else None
     if values is None:
         raise unknown_name("field", name, map(str, table.columns))

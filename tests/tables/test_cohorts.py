@@ -1,4 +1,5 @@
 import io
+import json
 
 import numpy as np
 import pandas as pd
@@ -9,7 +10,9 @@ from hypothesis import strategies as st
 from histovault import InputError, TableOptions
 from histovault.cohort import labels
 from histovault.cohort.cohort import Cohort
+from histovault.cohort.ids import patient_key
 from histovault.cohort.loading import load_cohort
+from histovault.query import select
 
 SLIDES = [
     "TCGA-AA-0001-01Z-00-DX1.aaa",
@@ -211,3 +214,96 @@ def test_the_papers_prediction_tables(data):
         assert cohort.table.index.tolist() == expected.index.tolist()
         np.testing.assert_allclose(labels.numbers(cohort.column("P_TP53")), expected["P_TP53"])
         np.testing.assert_array_equal(labels.binary(cohort.column("TP53")).values, expected["TP53"])
+
+
+SPELLINGS = [
+    ("PT-1", other)
+    for other in (
+        "pt-1",
+        "PT–1",
+        "PT−1",
+        "PT_1",
+        "PT 1",
+        "PT1",
+        "PT.1",
+        "\uff30T\uff0d\uff11",
+        "P\u200bT-\xad1",
+        "\u0420\u0422-1",
+    )
+] + [
+    ("1000", "1000.0"),
+    ("1000", "10\u206000"),
+    ("12-3", "12_3"),
+    ("Müller", "Mu\u0308ller"),
+    ("TCGA-AA-0001", "tcga–aa–0001–01"),
+]
+
+
+@pytest.mark.parametrize(("first", "second"), SPELLINGS)
+def test_spellings_of_an_id_are_one_patient(first, second):
+    assert patient_key(first) == patient_key(second)
+    cohort = load_cohort(table(f"slide,patient,ER / a,{second},1 / b,{first},1 / c,q,0"))
+    assert len(cohort) == 2 and ("a", "b") in cohort.slides.values()
+    assert repr(first) in cohort.notes[0] and repr(second) in cohort.notes[0]
+    joined = load_cohort([table(f"patient,ER / {first},1"), table(f"patient,age / {second},50")])
+    assert joined.table.to_numpy().tolist() == [["1", "50"]]
+
+
+def test_ids_that_differ_stay_apart():
+    ids = ["007", "7", "-7", "PT-01", "PT-1", "1-11", "11-1", "111", "1.1", "1.10", "11", "A+", "A", "-", "_"]
+    assert len(load_cohort(pd.DataFrame({"patient": ids, "ER": 1}))) == len(ids)
+
+
+@pytest.mark.parametrize("pair", [("S19-1234", "S191234"), ("1,000", "1000")])
+def test_ids_that_may_be_one_patient_are_refused(pair):
+    with pytest.raises(InputError, match=f"one patient or two: '{pair[0]}' and '{pair[1]}'"):
+        load_cohort(pd.DataFrame({"patient": pair, "ER": 1}))
+
+
+def test_a_patient_finds_the_slides_named_after_any_spelling():
+    cohort = load_cohort(table("patient,ER / PT-1,1 / pt_1,1 / 1000.0,0 / 7,0"))
+    assert cohort.match(["PT-1", "pt_1", "1000", "007"]).slides == {
+        "1000.0": ("1000",),
+        "7": (),
+        "PT-1": ("PT-1", "pt_1"),
+    }
+
+
+def test_a_stored_cohort_keeps_its_ids(tmp_path):
+    stored = {
+        "table": {"source": "old.csv", "patients": ["pt-1", "pt_1", "pt-2"], "columns": {"ER": list("110")}},
+        "slides": {"pt-1": ["a"], "pt_1": ["b"], "pt-2": ["c"]},
+        **{"samples": {}, "conflicts": {}, "notes": [], "has_ids": True},
+    }
+    (tmp_path / "c.json").write_text(json.dumps(stored))
+    cohort = Cohort.load(tmp_path / "c.json")
+    wider = load_cohort([cohort, table("patient,age / pt_1,50 / PT-2,60")])
+    assert wider.slides == cohort.slides and wider.sources == ("old.csv", "the table")
+    assert wider.column("age").dropna().to_dict() == {"pt_1": "50", "pt-2": "60"}
+
+
+@pytest.mark.parametrize(
+    ("stored", "found"),
+    [(["f1", "f2", "a"], ["f1", "f2"]), (["a", "b", "s1"], ["a", "b"]), (["s1", "s2", "1"], ["s1", "s2"])],
+)
+def test_the_column_that_matches_names_the_slides(stored, found):
+    sheet = table("id,File ID,File Name,Case ID,Sample ID,ER / 1,f1,a.svs,p,s1,1 / 2,f2,b.svs,q,s2,0")
+    assert load_cohort(sheet).match(stored).slides == {"p": (found[0],), "q": (found[1],)}
+    with pytest.raises(InputError, match="Nothing"):
+        load_cohort(sheet).match(["1", "2"])
+    with pytest.raises(InputError, match="Nothing"):
+        load_cohort(sheet, TableOptions(slide_column="File ID")).match(["a", "b"])
+
+
+def test_a_table_is_known_by_its_path_whatever_that_holds(tmp_path):
+    path = tmp_path / "Head and Neck" / "this and that.csv"
+    path.parent.mkdir()
+    path.write_text("patient,ER\np,1\n")
+    load_cohort([path, table("patient,age / p,50")]).subset(["p"]).save(tmp_path / "c.json")
+    assert Cohort.load(tmp_path / "c.json").sources == (str(path), "the table")
+
+
+def test_where_finds_a_column_as_other_options_do():
+    cohort = load_cohort(table("patient,ER Status / p,1 / q,0"))
+    assert cohort.column("er_status").name == "ER Status"
+    assert select(cohort.table, "er_status == 1").tolist() == [True, False]

@@ -44,7 +44,7 @@ class Subject:
 
 def short_name(cohort: Cohort) -> str:
     """The names of a cohort's files, without their folders."""
-    return " and ".join(Path(table).name for table in cohort.source.split(" and "))
+    return " and ".join(Path(table).name for table in cohort.sources)
 
 
 def scored_target(

@@ -15,7 +15,7 @@ import pyarrow as pa
 import xxhash
 
 from histovault.cohort.cells import TEXT, arrow_text
-from histovault.cohort.columns import ID_NAMES, bare, find_column, matching_columns
+from histovault.cohort.columns import ID_NAMES, SLIDE_NAMES, bare, find_column, matching_columns
 from histovault.cohort.ids import SlideIndex, barcode
 from histovault.cohort.tables import text_frame
 from histovault.errors import InputError, listing
@@ -34,6 +34,7 @@ class Cohort:
         conflicts: For each column on which rows disagree, the first few patients and their values, in words.
         notes: What was merged, left out or not matched on the way.
         has_ids: False if the table names nobody, so that its rows stand for patients.
+        other_slides: By column, other names of each patient's slides, for `match` to try if `slides` fail.
     """
 
     table: pd.DataFrame
@@ -42,6 +43,7 @@ class Cohort:
     conflicts: Mapping[str, str] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
     has_ids: bool = True
+    other_slides: Mapping[str, Mapping[str, tuple[str, ...]]] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.table)
@@ -57,6 +59,11 @@ class Cohort:
     def source(self) -> str:
         """The tables that it was read from, for messages."""
         return self.table.attrs.get("source", "the cohort")
+
+    @property
+    def sources(self) -> tuple[str, ...]:
+        """The path of each of those tables."""
+        return self.table.attrs.get("sources", (self.source,))
 
     def column(self, name: str) -> pd.Series:
         """The column that a user named. It is refused if a patient's rows disagree on it."""
@@ -97,7 +104,7 @@ class Cohort:
                 names = (*self.samples.get(patient, ()), *([] if barcode(patient) else [patient])) or (
                     patient,
                 )
-                found = {patient: [slide for name in names for slide in index.find(name)]}
+                found = {patient: [slide for name in names for slide in index.named_after(name)]}
             absent += [name for name, stored in found.items() if not stored]
             for slide in itertools.chain(*found.values()):
                 if owners.setdefault(slide, patient) != patient:
@@ -105,6 +112,8 @@ class Cohort:
                         f"In {self.source}, the slide '{slide}' belongs to both '{owners[slide]}' and "
                         f"'{patient}'. Correct one of the rows."
                     )
+        if not owners and (by_other_column := self._by_other_column(index)):
+            return by_other_column.match(index.slides)
         if not owners:
             raise InputError(
                 f"Nothing in {self.source} matches a slide of the feature set. The table has "
@@ -126,7 +135,27 @@ class Cohort:
             )
         for note in notes:
             logger.warning("%s", note)
-        return replace(self, slides=matched, notes=(*self.notes, *notes))
+        return replace(self, slides=matched, notes=(*self.notes, *notes), other_slides={})
+
+    def _by_other_column(self, index: SlideIndex) -> Cohort | None:
+        """The cohort with its slides named by the column that finds the most of them, if any finds some."""
+        names = {
+            column: {patient: own.get(patient, ()) for patient in self.slides}
+            for column, own in self.other_slides.items()
+        }
+        found = {
+            column: [slide for name in itertools.chain(*own.values()) for slide in index.find(name)]
+            for column, own in names.items()
+        }
+        # A sample's barcode finds more slides than the files that the table lists.
+        usable = [column for column in found if found[column]]
+        usable = [column for column in usable if bare(column) in SLIDE_NAMES] or usable
+        if not usable:
+            return None
+        column = max(usable, key=lambda column: len(set(found[column])))
+        note = f"The slides of {self.source} are found by the column '{column}'."
+        logger.info("%s", note)
+        return replace(self, slides=names[column], notes=(*self.notes, note), other_slides={})
 
     @property
     def digest(self) -> str:
@@ -142,7 +171,12 @@ class Cohort:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write everything as one JSON document."""
         columns = {name: arrow_text(cells).to_pylist() for name, cells in self.table.items()}
-        table = {"source": self.source, "patients": self.table.index.tolist(), "columns": columns}
+        table = {
+            "source": self.source,
+            "sources": self.sources,
+            "patients": self.table.index.tolist(),
+            "columns": columns,
+        }
         Path(path).write_text(json.dumps({**vars(self), "table": table}), encoding="utf-8")
 
     @classmethod
@@ -154,10 +188,14 @@ class Cohort:
         }
         patients = pd.Index(saved["table"]["patients"], TEXT, name="patient")
         return cls(
-            text_frame(columns, patients, saved["table"]["source"]),
+            text_frame(columns, patients, saved["table"].get("sources", [saved["table"]["source"]])),
             {patient: tuple(slides) for patient, slides in saved["slides"].items()},
             {patient: tuple(samples) for patient, samples in saved["samples"].items()},
             saved["conflicts"],
             tuple(saved["notes"]),
             saved["has_ids"],
+            {
+                column: {patient: tuple(names) for patient, names in own.items()}
+                for column, own in saved.get("other_slides", {}).items()
+            },
         )

@@ -1,10 +1,12 @@
-"""Slide names and TCGA barcodes, and which stored slides a name stands for."""
+"""Patient ids, slide names and TCGA barcodes: which ids are one patient, and which slides a name finds."""
 
 from __future__ import annotations
 
 import re
+import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from functools import cached_property
 
 from histovault.errors import InputError, listing
 
@@ -17,6 +19,12 @@ _BARCODE = re.compile(
     r"TCGA[-.]\w\w[-.][A-Z0-9]{4}(?![A-Z0-9])([-.]\d\d[A-Z]?(?![A-Z0-9])(-\d\d\w?-\w{3})?)?", re.I
 )
 PATIENT_LETTERS, SAMPLE_LETTERS, SLIDE_LETTERS = 12, 15, 23
+_GAP = r"[\s_.,:/#'’-]+"
+_GAPS, _GAPS_BETWEEN_DIGITS = re.compile(_GAP), re.compile(rf"(?<=\d){_GAP}(?=\d)")
+_WHOLE_NUMBER = re.compile(r"(-?\d+)(?:\.0*|,00?)?")
+# Cyrillic and Greek letters whose capitals look like Latin ones.
+_LOOKALIKES = str.maketrans("авекмнорстхαβεζηικμνορτυχ−", "abekmhopctxabezhikmnoptyx-")
+MIN_DIGITS_TO_DOUBT = 4
 
 
 def without_extension(name: str) -> str:
@@ -40,6 +48,50 @@ def patient_id(name: str) -> str:
     return (barcode(name) or "")[:PATIENT_LETTERS] or name
 
 
+def patient_key(name: str) -> str:
+    """What two ids have in common if they are one patient's. Compare ids by this, and show them as they are.
+
+    Case, Unicode forms, invisible characters, separators and the `.0` of a whole number do not count.
+    Leading zeros do, and so does the place of a gap between digits: `1-11` is not `11-1`.
+    """
+    text = name
+    if not (text.isascii() and text.isprintable()):
+        text = "".join(map(_plain, unicodedata.normalize("NFKC", text).casefold())).translate(_LOOKALIKES)
+    text = patient_id(text.strip()).lower()
+    if number := _WHOLE_NUMBER.fullmatch(text):
+        return number[1]
+    return "-".join([_GAPS.sub("", part) for part in _GAPS_BETWEEN_DIGITS.split(text)]) or name
+
+
+def _plain(character: str) -> str:
+    kind = unicodedata.category(character)
+    if kind == "Cf" or (kind == "Cc" and not character.isspace()) or "\ufe00" <= character <= "\ufe0f":
+        return ""
+    return "-" if kind == "Pd" else str(unicodedata.decimal(character, character))
+
+
+def respellings(names: Iterable[str], fixed: Collection[str], source: str) -> dict[str, str]:
+    """For each id that spells another's patient, that other id. The `fixed` ids stay as they are."""
+    chosen: dict[str, str] = {}
+    others = {}
+    for name in sorted(set(names), key=lambda name: (name not in fixed, not name.isascii(), name)):
+        if (first := chosen.setdefault(patient_key(name), name)) != name and name not in fixed:
+            others[name] = first
+    # Short ids such as 1-1 and 11 meet by chance, and S19-1234 and S191234 hardly do.
+    doubtful = [
+        f"'{name}' and '{twin}'"
+        for key, name in chosen.items()
+        if "-" in key[1:] and (twin := chosen.get(key.replace("-", "")))
+        if sum(map(str.isdecimal, key)) >= MIN_DIGITS_TO_DOUBT and not (name in fixed and twin in fixed)
+    ]
+    if doubtful:
+        raise InputError(
+            f"In {source}, these ids may be one patient or two: {listing(doubtful, 5)}. "
+            "Write one patient's ids alike, and let two patients' ids differ in a letter or digit."
+        )
+    return others
+
+
 def is_normal_tissue(name: str) -> bool:
     """Whether a TCGA barcode has one of the sample types 10 to 19."""
     return (barcode(name) or "")[PATIENT_LETTERS : SAMPLE_LETTERS - 1] == "-1"
@@ -56,6 +108,18 @@ class SlideIndex:
             self._by_stem[slide_stem(slide).casefold()].append(slide)
             if code := barcode(slide):
                 self._by_patient[code[:PATIENT_LETTERS]].append(slide)
+
+    @cached_property
+    def _by_key(self) -> dict[str, list[str]]:
+        slides = defaultdict(list)
+        for slide in sorted(self.slides):
+            if not barcode(slide):
+                slides[patient_key(slide_stem(slide))].append(slide)
+        return slides
+
+    def named_after(self, patient: str) -> list[str]:
+        """The slides that have a patient's or sample's id for their name, however it is spelt."""
+        return self.find(patient) or self._by_key.get(patient_key(patient), [])
 
     def find(self, name: str) -> list[str]:
         """The slide of this name, or the slides of this TCGA patient, sample or slide barcode."""

@@ -18,7 +18,7 @@ from histovault.cohort.cohort import Cohort
 from histovault.cohort.columns import ID_NAMES, bare, find_column, matching_columns, spelling
 from histovault.cohort.ids import without_extension
 from histovault.cohort.options import TableOptions
-from histovault.cohort.rows import Ids, Rows, assign_patients, rows_of_cohort, rows_of_table
+from histovault.cohort.rows import Ids, Rows, assign_patients, merge_spellings, rows_of_cohort, rows_of_table
 from histovault.cohort.tables import UNNAMED, TableSource, read_table, text_frame
 from histovault.errors import InputError, listing
 
@@ -41,9 +41,10 @@ def load_cohort(
     """
     options = options or TableOptions()
     parts = _read(list(tables) if isinstance(tables, list | tuple) else [tables], options)
-    source = " and ".join(dict.fromkeys(rows.source for rows in parts))
+    sources = tuple(dict.fromkeys(name for rows in parts for name in rows.sources))
+    source = " and ".join(sources)
     has_ids = all(rows.has_ids for rows in parts)
-    notes = assign_patients(parts) if has_ids else _number_rows(parts)
+    notes = assign_patients(parts) + merge_spellings(parts, source) if has_ids else _number_rows(parts)
     notes += _unmatched(parts)
     patients = pd.Index(
         sorted({name for rows in parts for name in rows.patients if name}), TEXT, name="patient"
@@ -70,12 +71,16 @@ def load_cohort(
     _check_owners(slides, source)
     samples = _grouped([(rows.patients, rows.samples) for rows in parts])
     return Cohort(
-        text_frame(columns, patients, source),
+        text_frame(columns, patients, sources),
         {patient: slides.get(patient, ()) for patient in patients.tolist()},
         {patient: names for patient, names in samples.items() if names != (patient,) and not slides},
         conflicts,
         tuple(notes),
         has_ids,
+        {
+            name: _grouped([(rows.patients, rows.other_slides.get(name, [])) for rows in parts])
+            for name in dict.fromkeys(name for rows in parts for name in rows.other_slides)
+        },
     )
 
 

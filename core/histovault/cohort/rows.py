@@ -10,7 +10,7 @@ import pandas as pd
 from histovault.cohort import columns
 from histovault.cohort.cells import arrow_text
 from histovault.cohort.cohort import Cohort
-from histovault.cohort.ids import SlideIndex, barcode, patient_id, slide_stem
+from histovault.cohort.ids import SlideIndex, barcode, patient_id, patient_key, respellings, slide_stem
 from histovault.cohort.options import TableOptions
 from histovault.cohort.tables import UNNAMED
 from histovault.errors import InputError, listing
@@ -20,14 +20,23 @@ Ids = list[str | None]
 
 @dataclass
 class Rows:
-    """One table, with its ids apart from its other cells. A list of ids is empty if it has no such column."""
+    """One table, with its ids apart from its other cells. A list of ids is empty if it has no such column.
 
-    source: str
+    `other_slides` has the further columns that may name the slides. The patients of a `Cohort` are `settled`.
+    """
+
+    sources: tuple[str, ...]
     cells: pd.DataFrame
     patients: Ids
     slides: Ids = field(default_factory=list)
     samples: Ids = field(default_factory=list)
     conflicts: Mapping[str, str] = field(default_factory=dict)
+    other_slides: Mapping[str, Ids] = field(default_factory=dict)
+    settled: bool = False
+
+    @property
+    def source(self) -> str:
+        return " and ".join(self.sources)
 
     @property
     def has_ids(self) -> bool:
@@ -55,7 +64,14 @@ def rows_of_table(table: pd.DataFrame, options: TableOptions) -> Rows:
     patients, slides, samples = (_ids(table, name) for name in (patient, slide, sample))
     cells = table.drop(columns=[name for name in {patient, slide, sample} if name])
     owners = [name and patient_id(name) for name in patients]
-    return Rows(table.attrs["source"], cells, owners, slides, samples or patients)
+    # A bare `id` often counts rows, and would match numbered slides by chance.
+    others = {
+        name: _ids(table, name)
+        for name in (table.columns if slide and not options.slide_column else ())
+        if name not in (patient, slide) and columns.bare(name) != "id"
+        if columns.bare(name) in columns.SLIDE_NAMES + columns.SAMPLE_NAMES
+    }
+    return Rows((table.attrs["source"],), cells, owners, slides, samples or patients, other_slides=others)
 
 
 def rows_of_cohort(cohort: Cohort) -> Rows:
@@ -63,7 +79,9 @@ def rows_of_cohort(cohort: Cohort) -> Rows:
     pairs = [(patient, slide) for patient, slides in cohort.slides.items() for slide in slides or [None]]
     patients: Ids = [patient for patient, _ in pairs]
     slides = [slide for _, slide in pairs] if any(cohort.slides.values()) else []
-    return Rows(cohort.source, cohort.table.loc[patients], patients, slides, conflicts=cohort.conflicts)
+    return Rows(
+        cohort.sources, cohort.table.loc[patients], patients, slides, conflicts=cohort.conflicts, settled=True
+    )
 
 
 def assign_patients(tables: Sequence[Rows]) -> list[str]:
@@ -72,9 +90,10 @@ def assign_patients(tables: Sequence[Rows]) -> list[str]:
         return []
     owners: dict[str, str] = {}
     for rows in tables:
-        for ids in (rows.samples, rows.slides):
+        for ids in (*rows.other_slides.values(), rows.samples, rows.slides):
             owners |= {name: owner for name, owner in zip(ids, rows.patients, strict=False) if name and owner}
-    index, known = SlideIndex(owners), {patient for rows in tables for patient in rows.patients}
+    index = SlideIndex(owners)
+    known = {patient_key(patient) for rows in tables for patient in rows.patients if patient}
     notes = []
     for rows in tables:
         stated, alone = bool(rows.patients), 0
@@ -82,7 +101,7 @@ def assign_patients(tables: Sequence[Rows]) -> list[str]:
         for at in [at for at, patient in enumerate(rows.patients) if not patient]:
             names = [name for ids in (rows.slides, rows.samples) if ids and (name := ids[at])]
             found = [owners[slide] for name in names for slide in index.find(name)]
-            found += [name for name in names if name in known]
+            found += [name for name in names if known and patient_key(name) in known]
             found += [patient_id(code) for name in names if (code := barcode(slide_stem(name)))]
             if names and stated and not found:
                 raise InputError(
@@ -100,6 +119,19 @@ def assign_patients(tables: Sequence[Rows]) -> list[str]:
         if nameless := [row for row, name in zip(rows.cells.index, rows.patients, strict=True) if not name]:
             notes.append(f"Rows of {rows.source} that name nobody are left out: {listing(nameless)}.")
     return notes
+
+
+def merge_spellings(tables: Sequence[Rows], source: str) -> list[str]:
+    """Give each patient one id, however the rows spell it. Returns notes."""
+    # A stored model's scores are filed under its cohort's ids.
+    fixed = {name for rows in tables if rows.settled for name in rows.patients if name}
+    others = respellings((name for rows in tables for name in rows.patients if name), fixed, source)
+    if not others:
+        return []
+    for rows in tables:
+        rows.patients = [name and others.get(name, name) for name in rows.patients]
+    pairs = listing((f"{first!r} = {name!r}" for name, first in others.items()), 5)
+    return [f"Ids that differ only in spelling are taken for one patient: {pairs}."]
 
 
 def _ids(table: pd.DataFrame, column: str | None) -> Ids:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TypeAlias
 
@@ -53,13 +54,13 @@ def read_table(source: TableSource) -> pd.DataFrame:
     if not columns or not data.true_count:
         raise InputError(f"{name} has no rows under its header. Name a table that has some.")
     rows = pd.Index(raw.row_numbers[data.to_numpy(zero_copy_only=False)], name="row")
-    return text_frame(columns, rows, name)
+    return text_frame(columns, rows, [name])
 
 
-def text_frame(columns: dict[str, pa.Array], index: pd.Index, source: str) -> pd.DataFrame:
+def text_frame(columns: dict[str, pa.Array], index: pd.Index, sources: Sequence[str]) -> pd.DataFrame:
     """A DataFrame of text that knows where it came from."""
     table = pd.DataFrame({name: pd.array(cells, TEXT) for name, cells in columns.items()}, index, copy=False)
-    table.attrs["source"] = source
+    table.attrs.update(source=" and ".join(sources), sources=tuple(sources))
     return table
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from histovault.cohort.cohort import Cohort
-from histovault.cohort.ids import SlideIndex
+from histovault.cohort.ids import SlideIndex, patient_key
 from histovault.errors import DamagedError, listing
 from histovault.prediction.inputs import Inputs, Troubles
 from histovault.training.saved import SavedModel
@@ -76,7 +76,9 @@ def predict(version: Version, saved: SavedModel, inputs: Inputs, cohort: Cohort 
         slides.insert(1, "patient", slides["slide"].map(_owners(cohort)))
         by_patient, lost = _score_patients(saved, inputs, cohort, scores, troubles)
         known = {patient for patient, own in cohort.slides.items() if seen.intersection(own)}
-        patients = _table(version, saved, by_patient, lost, known | saved.seen_patients)
+        keys = set(map(patient_key, saved.seen_patients))
+        known |= {patient for patient in cohort.slides if patient_key(patient) in keys}
+        patients = _table(version, saved, by_patient, lost, known)
         patients.insert(1, "slides", [len(cohort.slides[patient]) for patient in patients["patient"]])
     inputs.check_unchanged()
     summary = version.judgement.summary()
@@ -89,7 +91,7 @@ def patients_of(cohort: Cohort, slides: Sequence[str]) -> Cohort:
     names = {
         patient: own or cohort.samples.get(patient, (patient,)) for patient, own in cohort.slides.items()
     }
-    present = [patient for patient, own in names.items() if any(map(index.find, own))]
+    present = [patient for patient, own in names.items() if any(map(index.named_after, own))]
     return (cohort.subset(present) if present else cohort).match(slides)
 
 

@@ -12,6 +12,7 @@ import pandas as pd
 
 from histovault.auditing.variables import Variable, split_request, variable_of
 from histovault.cohort.cohort import Cohort
+from histovault.cohort.ids import patient_key
 from histovault.cohort.loading import load_cohort
 from histovault.errors import InputError, listing, unknown_name
 from histovault.plugin.aggregator import AggregatorSpec, ModelShape
@@ -69,14 +70,14 @@ class Plan:
 
     def overlap(self, seen: Seen) -> list[str]:
         """The test patients whom an earlier model saw, by id or by a slide's content."""
-        study = self.study
+        study, keys = self.study, set(map(patient_key, seen.patients))
         tested = np.unique(
             np.concatenate([study.splits.test(fold) for fold in range(len(study.splits.names))])
         )
         return [
             study.patients[row]
             for row in tested
-            if study.patients[row] in seen.patients or contents(study.slides[row]) & seen.slides
+            if patient_key(study.patients[row]) in keys or contents(study.slides[row]) & seen.slides
         ]
 
 

@@ -6,7 +6,7 @@ from html import escape
 
 import pandas as pd
 
-from histovault.cohort.ids import patient_id, slide_stem
+from histovault.cohort.ids import patient_key, slide_stem
 from histovault.training.saved import SavedModel
 from histovault_registry.registry import Registry
 from histovault_registry.tables import audits_table
@@ -77,7 +77,7 @@ def trained_on(
         if version.patients_digest not in by_cohort:
             own = registry.patients(version)
             if patient is not None:
-                own = {name: own[name] for name in (patient, patient_id(patient)) if name in own}
+                own = {name: own[name] for name in own if patient_key(name) == patient_key(patient)}
             by_cohort[version.patients_digest] = any(
                 slide is None or slide in slides or slide_stem(slide) in slides for slides in own.values()
             )
