@@ -44,7 +44,9 @@ SetOption = Annotated[
 
 
 def _settings(pairs: list[str] | None, permutations: int, seed: int) -> dict[str, Any]:
-    settings: dict[str, Any] = {"permutations": permutations, "seed": seed} | key_values(pairs, "--set")
+    options = {"permutations": permutations, "seed": seed}
+    changed = [f"{key}={value}" for key, value in options.items() if value != getattr(AuditSettings, key)]
+    settings: dict[str, Any] = options | key_values([*changed, *(pairs or ())], "--set")
     for key in settings:
         if "." not in key and key not in vars(AuditSettings()):
             raise unknown_name("'audit' setting", key, vars(AuditSettings()))

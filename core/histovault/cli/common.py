@@ -42,11 +42,15 @@ def nearby(path: Path) -> str:
 
 
 def key_values(pairs: Sequence[str] | None, option: str) -> dict[str, str]:
-    """Read repeated `KEY=VALUE` options."""
+    """Read repeated `KEY=VALUE` options. Two values for one key are refused."""
+    values: dict[str, str] = {}
     for pair in pairs or ():
-        if "=" not in pair:
+        key, equals, value = map(str.strip, pair.partition("="))
+        if not equals:
             raise InputError(f"{option} {pair} has no value. Write it as {option} KEY=VALUE.")
-    return {key.strip(): value.strip() for key, _, value in (pair.partition("=") for pair in pairs or ())}
+        if values.setdefault(key, value) != value:
+            raise InputError(f"'{key}' is given as both {values[key]} and {value}. Give one value.")
+    return values
 
 
 def print_json(document: Mapping[str, Any]) -> None:

@@ -5,7 +5,7 @@ import logging
 import sys
 from collections.abc import Sequence
 from importlib import metadata
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -22,7 +22,7 @@ from histovault.cli import (
     training,
 )
 from histovault.cli.common import BAD_INPUT, INTERRUPTED, REFUSED_BY_GATE, SOME_FAILED, print_json
-from histovault.errors import USER_ERRORS, DamagedError, PromotionRefused
+from histovault.errors import USER_ERRORS, DamagedError, InputError, PromotionRefused
 
 app = typer.Typer(
     no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
@@ -66,7 +66,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     logger.setLevel(logging.INFO)
     logger.addHandler(handler)
     try:
-        app(_project_last(arguments), prog_name="histovault")
+        command, arguments = typer.main.get_command(app), _project_last(arguments)
+        _refuse_repeats(command, arguments)
+        command(arguments, prog_name="histovault")
     except SystemExit as stop:
         if stop.code == INTERRUPTED:
             print("Interrupted. Finished work is kept: run the command again to go on.", file=sys.stderr)
@@ -84,6 +86,20 @@ def main(arguments: Sequence[str] | None = None) -> int:
     finally:
         logger.removeHandler(handler)
     return 0
+
+
+def _refuse_repeats(command: Any, arguments: list[str]) -> None:
+    """Of two values for an option that takes one, Typer would keep the last without a word."""
+    given: dict[str, str] = {}
+    words = iter(arguments)
+    while (word := next(words, "--")) != "--":
+        command = getattr(command, "commands", {}).get(word, command)
+        name, equals, value = word.partition("=")
+        for option in command.params:
+            if name.startswith("-") and name in (*option.opts, *option.secondary_opts):
+                text = name if option.is_flag else f"{name} {value if equals else next(words, '')}"
+                if not option.multiple and given.setdefault(option.name, text) != text:
+                    raise InputError(f"Both {given[option.name]} and {text} are given. Give one of them.")
 
 
 def _project_last(arguments: list[str]) -> list[str]:

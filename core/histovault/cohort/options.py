@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from histovault.options import check_fields
+
 
 @dataclass(frozen=True)
 class TableOptions:
@@ -21,5 +23,6 @@ class TableOptions:
     skip_conflicts: bool = False
 
     def __post_init__(self) -> None:
-        values = [self.missing] if isinstance(self.missing, str) else self.missing or ()
+        check_fields(self)
+        values = [self.missing] if isinstance(self.missing, str) else self.missing
         object.__setattr__(self, "missing", tuple(map(str, values)))

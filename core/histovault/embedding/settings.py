@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from histovault.errors import InputError, unknown_name
+from histovault.options import check_fields
 from histovault.plugin.tissue import TissueFinderSpec
 
 if TYPE_CHECKING:
@@ -71,6 +72,7 @@ class EmbedSettings:
     batch: int | None = None
 
     def __post_init__(self) -> None:
+        check_fields(self)
         for name, (least, most) in RANGES.items():
             value = getattr(self, name)
             if value is not None and not least <= value <= most:

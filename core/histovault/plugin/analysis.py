@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
 from histovault.errors import InputError
+from histovault.options import check_fields
 from histovault.plugin.spec import Spec
 
 if TYPE_CHECKING:
@@ -52,6 +53,7 @@ class AuditSettings:
     exome_mb: float = 30.0
 
     def __post_init__(self) -> None:
+        check_fields(self)
         limits: dict[str, tuple[float, float]] = {
             "permutations": (100, MOST_DRAWS),
             "resamples": (100, MOST_DRAWS // 10),

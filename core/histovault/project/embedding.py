@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from histovault.options import check_arguments
 from histovault.plugin.encoder import EncoderSpec
 from histovault.project.workspace import Workspace
 
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 class EmbeddingVerbs(Workspace):
     """Embedding slides."""
 
+    @check_arguments
     def embed(
         self,
         slides: SlideInputs,

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from histovault.errors import InputError, StoreError, listing
+from histovault.options import check_arguments
 from histovault.progress import progress
 from histovault.project.workspace import Workspace
 
@@ -46,6 +47,7 @@ class FeatureVerbs(Workspace):
         table = pd.DataFrame([self._summary(name) for name in self.store.names()], columns=_SET_COLUMNS)
         return table.astype(dict.fromkeys(("slides", "empty", "stale", "damaged", "tiles", "width"), "Int64"))
 
+    @check_arguments
     def import_features(
         self,
         files: PathName | Iterable[PathName],
@@ -85,6 +87,7 @@ class FeatureVerbs(Workspace):
             raise InputError("No feature files were given. Name files, or folders of them.")
         return Import(self.store, features, stated, same_recipe_as).run(sources, workers)
 
+    @check_arguments
     def export_features(
         self,
         name: str,
@@ -128,6 +131,7 @@ class FeatureVerbs(Workspace):
                 advance()
         return outcome_table(outcomes)
 
+    @check_arguments
     def remove_features(self, name: str, *, slides: Iterable[str] | None = None, force: bool = False) -> None:
         """Delete a feature set, or some of its slides.
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from histovault.cohort.options import TableOptions
 from histovault.errors import InputError
+from histovault.options import check_arguments
 from histovault.project.embedding import EmbeddingVerbs
 from histovault.project.models import ModelVerbs
 
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 class PredictionVerbs(ModelVerbs, EmbeddingVerbs):
     """Using a model on slides."""
 
+    @check_arguments
     def predict(
         self,
         model: str,
@@ -65,6 +67,7 @@ class PredictionVerbs(ModelVerbs, EmbeddingVerbs):
             raise InputError(f"The feature set '{inputs.feature_set.name}' has no slides. Embed some first.")
         return predict(version, finder.saved, inputs, patients)
 
+    @check_arguments
     def heatmap(
         self,
         model: str,

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from histovault.errors import InputError, listing
+from histovault.options import check_arguments
 from histovault.plugin.aggregator import AggregatorSpec
 from histovault.plugin.spec import merge_settings
 from histovault.project.embedding import EmbeddingVerbs
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 class SlideVectorVerbs(EmbeddingVerbs):
     """Making one vector of each slide."""
 
+    @check_arguments
     def aggregate(
         self,
         tiles: str,

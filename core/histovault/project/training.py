@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from histovault.errors import InputError
+from histovault.options import check_arguments
 from histovault.plugin.aggregator import AggregatorSpec
 from histovault.plugin.catalogue import UNPACKAGED, Entry
 from histovault.project.audits import AuditVerbs
@@ -28,6 +29,7 @@ logger = logging.getLogger(__name__)
 class TrainingVerbs(AuditVerbs, ModelVerbs, SlideVectorVerbs):
     """Training models."""
 
+    @check_arguments
     def train(
         self,
         cohort: Any,

@@ -6,6 +6,7 @@ from typing import Any
 
 from histovault.cohort.options import TableOptions
 from histovault.errors import InputError, unknown_name
+from histovault.options import check_fields
 
 DEFAULT_AGGREGATOR = "blend"
 DEFAULT_FOLDS = 4
@@ -62,6 +63,7 @@ class TrainOptions:
     table_options: TableOptions = field(default_factory=TableOptions)
 
     def __post_init__(self) -> None:
+        check_fields(self)
         if (self.time is None) != (self.event is None):
             raise InputError("Survival needs both --time COLUMN and --event COLUMN.")
         own_folds = (self.fold_column is not None) + (self.splits is not None)
