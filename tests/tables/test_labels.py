@@ -112,3 +112,75 @@ def test_survival():
     with pytest.raises(InputError, match="1 may mean censored"):
         labels.survival(column([1, 2]), column([1, 0], "censorship"))
     assert labels.survival(column([1, 2]), column([1, 0], "censorship"), "0")["event"].tolist() == [0, 1]
+
+
+def follow_up(death, contact, status="vital_status", words=("Alive", "Dead")):
+    """Every third patient died, on day 100 + their number. Half of the dead have an earlier last contact."""
+    number = np.arange(60)
+    dead = number % 3 == 0
+    return pd.DataFrame(
+        {
+            "patient": [f"p{at:02}" for at in number],
+            "age_years": 40 + number % 7,
+            status: np.take(words, dead.astype(int)),
+            death: np.where(dead, (100 + number).astype(str), "'--"),
+            contact: np.where(dead, np.where(number % 2, "5", "[Not Available]"), (100 + number).astype(str)),
+        }
+    )
+
+
+def survival_of(rows, time, event="vital_status"):
+    cohort = load_cohort(rows)
+    return labels.survival(cohort.column(time), cohort.column(event), None, cohort.table)
+
+
+@pytest.mark.parametrize(
+    "headings",
+    [
+        ("demographic.days_to_death", "diagnoses.days_to_last_follow_up", "demographic.vital_status"),
+        ("demographic.days_to_death", "follow_ups.days_to_follow_up", "demographic.vital_status"),
+        ("days_to_death", "days_to_last_followup", "vital_status"),
+        ("death_days_to", "last_contact_days_to", "vital_status"),
+        ("DAYS_TO_DEATH", "DAYS_LAST_FOLLOWUP", "OS_STATUS", ("0:LIVING", "1:DECEASED")),
+        ("death_days_to", "last_contact_days_to", "OS", ("0", "1")),
+    ],
+)
+def test_the_times_of_the_dead_and_of_the_living_are_both_used(headings):
+    for time in headings[:2]:
+        parsed = survival_of(follow_up(*headings), time, headings[2])
+        assert parsed.to_numpy().tolist() == [[100 + at, at % 3 == 0] for at in range(60)]
+
+
+@pytest.mark.parametrize(
+    "headings",
+    [
+        ("Tod", "Kontakt", "vital_status"),
+        ("days_to_death", "months_to_last_followup", "vital_status"),
+        ("days_to_death", "days_to_last_followup", "recurred", ("no", "yes")),
+    ],
+)
+def test_times_that_one_outcome_lacks_are_refused_whatever_the_headings(headings):
+    rows = follow_up(*headings)
+    rows.loc[[1, 2], headings[0]] = "7"
+    with pytest.raises(InputError, match=f"38 of the 40 patients without an event.* in '{headings[1]}'"):
+        survival_of(rows, headings[0], headings[2])
+
+
+def test_blank_times_pass_where_they_do_not_follow_the_outcome(caplog):
+    rows = follow_up("a", "b").assign(time=[None, None, None, 1, 2, 3] * 10)
+    assert survival_of(rows, "time")["time"].count() == 30 and not caplog.text
+    rows["time"] = [None if at % 3 == 0 and at < 21 else at for at in range(60)]
+    assert survival_of(rows, "time")["time"].count() == 53
+    assert "7 of the 20 patients with an event, and for 0 of the other 40" in caplog.text
+
+
+def test_blank_events_of_the_living_are_refused():
+    with pytest.raises(InputError, match="marks only events, and is blank for 40"):
+        survival_of(follow_up("a", "b", words=("", "Dead")).assign(time=5), "time")
+
+
+def test_gdc_biotab_times(data):
+    path = data / "tables" / "gdc_biotab_brca_first200.txt"
+    rows = pd.read_csv(path, sep="\t", skiprows=[1, 2], index_col=1).sort_index()
+    days = rows["death_days_to"].where(rows["vital_status"] == "Dead", rows["last_contact_days_to"])
+    np.testing.assert_array_equal(survival_of(path, "death_days_to")["time"], pd.to_numeric(days, "coerce"))

@@ -79,7 +79,7 @@ def _score_columns(table: TableSource, columns: Columns) -> dict[str, tuple[str,
 def _truth(cohort: Cohort, label: str, score_count: int, columns: Columns) -> Truth:
     if columns.time and columns.event:
         time, event = cohort.column(columns.time), cohort.column(columns.event)
-        outcome = labels.survival(time, event, columns.positive)
+        outcome = labels.survival(time, event, columns.positive, cohort.table)
         used = str(time.name), str(event.name)
         return Truth(label, "survival", (), outcome["event"].to_numpy(), outcome["time"].to_numpy(), used)
     column = cohort.column(label)

@@ -73,7 +73,7 @@ def design_of_cohort(cohort: Cohort, columns: Columns, by: str) -> Design:
     name, cut = split_request(by, cohort.table.columns)
     if columns.time and columns.event:
         outcome = label_columns.survival(
-            cohort.column(columns.time), cohort.column(columns.event), columns.positive
+            cohort.column(columns.time), cohort.column(columns.event), columns.positive, cohort.table
         )
     elif columns.labels:
         outcome = label_columns.binary(cohort.column(columns.labels[0]), columns.positive).values.to_frame(

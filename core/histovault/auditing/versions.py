@@ -138,7 +138,7 @@ def _has_labels(target: model_targets.Target, cohort: Cohort) -> bool:
 
 def _truth(target: model_targets.Target, cohort: Cohort) -> Truth:
     columns = {name: cohort.column(name) for name in target.label_columns}
-    codes = target.encode(pd.DataFrame(columns))
+    codes = target.encode(pd.DataFrame({**cohort.table, **columns}))
     times: np.ndarray | None = codes[:, 0] if target.task == "survival" else None
     used = tuple(str(column.name) for column in columns.values())
     return Truth(target.name, target.task, target.classes, model_targets.outcome(codes), times, used)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import re
 from dataclasses import dataclass
 from typing import Literal
@@ -11,9 +12,17 @@ import pandas as pd
 import pyarrow.compute as pc
 
 from histovault.cohort.cells import NUMBER, arrow_text, as_numbers
+from histovault.cohort.columns import bare
 from histovault.errors import InputError, listing
 
 MOST_NUMBERED_CLASSES = 30
+MIN_LOSS_GAP = 0.1
+MAX_LOSS_P = 0.01
+# GDC, its biotab files, cBioPortal and TCGA-CDR have one column of times for the living and one for the dead.
+_TIME_HEADINGS = (re.compile("last(follow|contact|known)|(?<!lost)tofollow"), re.compile("death"))
+_TIME_UNIT = re.compile("days|weeks|months|years")
+_ABOUT_DEATH = re.compile("vital|dead|death|deceased|died|alive|living|^os(status|event)?$|overall")
+logger = logging.getLogger(__name__)
 
 
 def _words(yes: str, no: str) -> dict[str, int]:
@@ -129,13 +138,21 @@ def numbers(column: pd.Series) -> pd.Series:
     return pd.Series(values, column.index, name=column.name)
 
 
-def survival(time: pd.Series, event: pd.Series, positive: str | None = None) -> pd.DataFrame:
-    """The columns `time` and `event` (1 if it happened, 0 if censored). Both are NaN if either is blank."""
-    times = numbers(time)
-    if len(negative := times[times < 0]):
-        raise InputError(
-            f"'{time.name}' is negative for {listing(negative.index)}. Correct or blank these times."
-        )
+def survival(
+    time: pd.Series, event: pd.Series, positive: str | None = None, table: pd.DataFrame | None = None
+) -> pd.DataFrame:
+    """The columns `time` and `event` (1 if it happened, 0 if censored). Both are NaN if either is blank.
+
+    Blanks that follow the outcome are refused.
+
+    Args:
+        time: Text cells of times.
+        event: Text cells that say whether the event happened.
+        positive: The value that means it did.
+        table: The patients' other columns. If the times of the dead and of the living stand in two, under
+            their usual headings, both are used.
+    """
+    times, table = _times(time), pd.DataFrame(index=time.index) if table is None else table
     if positive is None and re.search("censor", str(event.name), re.IGNORECASE) and is_numeric(event):
         raise InputError(
             f"In a column named '{event.name}', 1 may mean censored. Name the value that means "
@@ -143,9 +160,97 @@ def survival(time: pd.Series, event: pd.Series, positive: str | None = None) -> 
         )
     if [_meaning(level) for level in _levels(event)] == [1]:
         events = event.notna().astype(float).where(event.notna())
+        if len(blank := events.index[events.isna() & times.notna()]):
+            raise InputError(
+                f"'{event.name}' marks only events, and is blank for {len(blank):,} patients with a time "
+                f"({listing(blank, 3)}). Mark those who are censored as such, or blank their times too."
+            )
     else:
         events = binary(event, positive).values
+    times = _with_other_times(times, events, event, table)
+    _check_blank_times(times, events, table)
     return pd.DataFrame({"time": times, "event": events}).where(times.notna() & events.notna(), axis=0)
+
+
+def uneven_loss(outcomes: np.ndarray, lost: np.ndarray) -> int | None:
+    """The outcome whose patients are lost clearly more often than the others, if any. NaN is no outcome."""
+    has_outcome = ~np.isnan(outcomes)
+    outcomes, lost = outcomes[has_outcome], lost[has_outcome]
+    levels = np.unique(outcomes)
+    for level in levels if len(levels) > 1 and lost.any() else ():
+        own, others = lost[outcomes == level], lost[outcomes != level]
+        if own.mean() - others.mean() >= MIN_LOSS_GAP:
+            from scipy.stats import hypergeom
+
+            # Fisher's exact test, for as many outcomes as there are.
+            if hypergeom.sf(own.sum() - 1, len(lost), lost.sum(), len(own)) * len(levels) < MAX_LOSS_P:
+                return int(level)
+    return None
+
+
+def _times(column: pd.Series) -> pd.Series:
+    times = numbers(column)
+    if len(negative := times[times < 0]):
+        raise InputError(
+            f"'{column.name}' is negative for {listing(negative.index)}. Correct or blank these times, "
+            f"or pass --missing={column[times < 0].iloc[0]}."
+        )
+    return times
+
+
+def _with_other_times(
+    times: pd.Series, events: pd.Series, event: pd.Series, table: pd.DataFrame
+) -> pd.Series:
+    """Times of death with those of the last contact, or the reverse, where the named column has blanks."""
+    heading = bare(times.name)
+    kinds = [outcome for outcome, words in enumerate(_TIME_HEADINGS) if words.search(heading)]
+    unit = _TIME_UNIT.search(heading)
+    if (
+        len(kinds) != 1
+        or not unit
+        or not any(_ABOUT_DEATH.search(bare(x)) for x in (event.name, *_levels(event)))
+    ):
+        return times
+    other = 1 - kinds[0]
+    names = [
+        name
+        for name in table.columns
+        if name != times.name and _TIME_HEADINGS[other].search(bare(name)) and unit[0] in bare(name)
+        if not re.search(r"(?<![a-z])age", name.casefold())
+    ]
+    if not names or times[events == other].notna().all():
+        return times
+    logger.info("The times of the %s come from %s.", ("living", "dead")[other], listing(names))
+    # The latest: a last contact may be long before the death, and a patient may have several.
+    latest = pd.concat([times, *(_times(table[name][events == other]) for name in names)], axis=1).max(axis=1)
+    return latest.reindex(times.index).rename(times.name)
+
+
+def _check_blank_times(times: pd.Series, events: pd.Series, table: pd.DataFrame) -> None:
+    """Refuse blanks that take most of one outcome, and warn of fewer that still follow it."""
+    blank = times.isna()
+    shares = blank.groupby(events).mean()
+    emptied = shares.max() == 1 > shares.min()
+    if not emptied and uneven_loss(events.to_numpy(), blank.to_numpy()) is None:
+        return
+    outcome = int(shares.idxmax())
+    own, others = blank[events == outcome], blank[events == 1 - outcome]
+    words = (
+        f"'{times.name}' is blank for {own.sum():,} of the {len(own):,} patients "
+        f"{('without', 'with')[outcome]} an event, and for {others.sum():,} of the other {len(others):,}. "
+        "Leaving them out biases the result."
+    )
+    if 1 - shares.max() > (1 - shares.min()) / 2:
+        logger.warning("%s Find their times if you can.", words)
+        return
+    filled = table.loc[own.index[own]].notna().mean() > 0.5
+    names = [name for name in table.columns[filled] if is_numeric(table[name])]
+    likely = [name for name in names if table.loc[others.index, name].notna().mean() < 0.75]
+    likely = likely or [name for name in names if re.search("day|month|time|follow|contact", bare(name))]
+    hint = f" Theirs may be in {listing(map(repr, likely), 4)}." if likely else ""
+    raise InputError(
+        f"{words}{hint} Give --time one column with the time to the event or to the last contact."
+    )
 
 
 def _text(column: pd.Series) -> pd.Series:

@@ -11,6 +11,7 @@ import pandas as pd
 
 from histovault.cohort import folds
 from histovault.cohort.cohort import Cohort
+from histovault.cohort.labels import uneven_loss
 from histovault.errors import DamagedError, InputError, listing
 from histovault.training.request import DEFAULT_FOLDS, TrainOptions
 from histovault.training.targets import Target, known, outcome
@@ -111,6 +112,8 @@ def make_study(
         )
     if len(lost):
         logger.warning("%s: %d of %d patients are left out: %s.", title, len(lost), len(cohort), losses)
+    for target, codes in zip(targets, labels, strict=True):
+        _warn_of_uneven_loss(target, outcome(codes), reasons.notna().to_numpy())
 
     patients, labels = cohort.table.index[rows], [codes[rows] for codes in labels]
     slides = [_usable_slides(cohort.slides[patient], records) for patient in patients]
@@ -126,6 +129,17 @@ def make_study(
 def contents(slides: Mapping[str, SlideRecord]) -> set[str]:
     """The hashes by which these slides are known under any name."""
     return {key for record in slides.values() for key in (record.fingerprint, record.features_digest) if key}
+
+
+def _warn_of_uneven_loss(target: Target, outcomes: np.ndarray, lost: np.ndarray) -> None:
+    if (level := uneven_loss(outcomes, lost)) is not None:
+        own, others = lost[outcomes == level], lost[(outcomes != level) & ~np.isnan(outcomes)]
+        logger.warning(
+            "%s: %d of the %d patients with the outcome '%s' are left out, against %d of the other %d. "
+            "The metrics may not hold for them.",
+            *(target.name, own.sum(), len(own), (target.classes or ("censored", "event"))[level]),
+            *(others.sum(), len(others)),
+        )
 
 
 def _without_tiles(slides: Sequence[str], records: Mapping[str, SlideRecord]) -> str | None:

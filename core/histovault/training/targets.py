@@ -50,7 +50,7 @@ class Target:
     def encode(self, table: pd.DataFrame) -> np.ndarray:
         """Each row's class number, or its time and event. What is not known is NaN."""
         if self.task == "survival":
-            return labels.survival(table[self.time], table[self.event], self.positive).to_numpy(float)
+            return labels.survival(table[self.time], table[self.event], self.positive, table).to_numpy(float)
         column = table[self.name]
         numbers = {level.casefold(): number for number, level in enumerate(self.classes)}
         codes = column.astype("str").str.casefold().map(numbers).astype(float)
