@@ -2,20 +2,26 @@
 
 import logging
 import os
+import tempfile
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import CancelledError
 from contextlib import ExitStack, closing, contextmanager
 from multiprocessing import spawn
 from multiprocessing.spawn import get_preparation_data as _preparation
+from typing import Any
 from unittest import mock
 
 import dask
-from distributed import Client, Nanny, Scheduler, SpecCluster, Worker
+from distributed import Client, KilledWorker, Nanny, Scheduler, Security, SpecCluster, Worker
+from distributed.client import ClosedClientError
+from distributed.comm import CommClosedError
 from distributed.utils import silence_logging_cmgr
 
-from histovault.errors import InputError
+from histovault.errors import InputError, MachineError
 from histovault.hardware import core_count
 
 CONNECT_TIMEOUT_S = 15
+LOST_CLUSTER = (CancelledError, ClosedClientError, CommClosedError, ConnectionError, TimeoutError)
 # A terminal sends Ctrl-C to every process. The client alone answers, and ends its workers.
 IGNORE_CTRL_C = "import signal; signal.signal(signal.SIGINT, signal.SIG_IGN)"
 LOCAL_SETTINGS = {
@@ -28,6 +34,8 @@ LOCAL_SETTINGS = {
     "distributed.admin.tick.limit": "1h",
     "distributed.admin.large-graph-warning-threshold": "1GB",
     "distributed.diagnostics.nvml": False,
+    "distributed.scheduler.http.routes": [],
+    "distributed.worker.http.routes": [],
     # Dask's default makes glibc hand every activation back to the system, and fault it in again.
     "distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": 1 << 28,
     "distributed.nanny.pre-spawn-environ.MALLOC_MMAP_THRESHOLD_": 1 << 25,
@@ -42,9 +50,9 @@ def connect(
 
     With no local workers either, the one worker lives in this process.
     """
-    with _same_code(), ExitStack() as stack:
+    with ExitStack() as stack:
         if isinstance(scheduler, Client):
-            yield scheduler
+            yield stack.enter_context(_faults_as_messages(scheduler))
             return
         if scheduler:  # Dask logs tracebacks when it loses one; the caller says so in a line
             stack.enter_context(silence_logging_cmgr(logging.CRITICAL))
@@ -56,13 +64,27 @@ def connect(
                 f"No Dask scheduler answers at {address} ({error}). Check the address, "
                 "or leave out --scheduler to work on this machine."
             ) from None
-        yield stack.enter_context(closing(client))
+        stack.enter_context(closing(client))
+        yield stack.enter_context(_faults_as_messages(client))
 
 
 @contextmanager
-def _same_code() -> Iterator[None]:
+def _faults_as_messages(client: Client) -> Iterator[Client]:
     try:
-        yield
+        yield client
+    except KilledWorker:
+        raise MachineError(
+            "A worker crashed. Finished work is kept: give the workers more memory, "
+            "then run the command again to go on."
+        ) from None
+    except (*LOST_CLUSTER, OSError) as error:
+        # The store raises OSError too, and so does a call to a scheduler that has gone.
+        if client.status == "running" and not isinstance(error, LOST_CLUSTER):
+            raise
+        raise MachineError(
+            "The connection to the cluster was lost. Finished work is kept: check the scheduler, "
+            "then run the command again to go on."
+        ) from None
     except RuntimeError as error:
         if "deserialization of the task graph" not in str(error):  # Dask has no class for this
             raise
@@ -74,11 +96,15 @@ def _same_code() -> Iterator[None]:
 
 @contextmanager
 def _local(environments: Sequence[Mapping[str, str]], tasks_per_worker: int) -> Iterator[SpecCluster]:
-    loopback = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
-    common = {"memory_limit": 0, **loopback}
-    in_process = {"cls": Worker, "options": {**common, "nthreads": core_count()}}
+    """Whoever reaches Dask can run code. So processes talk by TLS, with a key that only they hold."""
+    security = Security.temporary() if environments else Security(require_encryption=False)
+    link = {"protocol": "tls", "host": "127.0.0.1"} if environments else {"protocol": "inproc"}
+    common = {**link, "security": security}
+    in_process = {"cls": _Worker, "options": {**common, "memory_limit": 0, "nthreads": core_count()}}
     options = {
         **common,
+        "worker_class": _Worker,
+        "memory_limit": 0,
         "nthreads": tasks_per_worker,
         "silence_logs": logging.CRITICAL,
         "preload": [IGNORE_CTRL_C],
@@ -87,12 +113,16 @@ def _local(environments: Sequence[Mapping[str, str]], tasks_per_worker: int) -> 
         number: {"cls": _Nanny, "options": {**options, "env": dict(environment)}}
         for number, environment in enumerate(environments)
     }
-    scheduler = {"cls": Scheduler, "options": {"port": 0, "dashboard": False, **loopback}}
+    scheduler = {"cls": _Scheduler, "options": {**common, "port": 0, "dashboard": False}}
     with (
+        # Workers import from their scratch folder, and Dask's default is one that all users share.
+        tempfile.TemporaryDirectory(prefix="histovault-", ignore_cleanup_errors=True) as scratch,
         mock.patch.object(spawn, "get_preparation_data", _preparation_without_script),
         mock.patch.dict(os.environ),  # a nanny sets its worker's variables in this process too
-        dask.config.set(LOCAL_SETTINGS),
-        SpecCluster(workers or {0: in_process}, scheduler, silence_logs=logging.CRITICAL) as cluster,
+        dask.config.set({**LOCAL_SETTINGS, "temporary-directory": scratch}),
+        SpecCluster(
+            workers or {0: in_process}, scheduler, security=security, silence_logs=logging.CRITICAL
+        ) as cluster,
     ):
         yield cluster
 
@@ -100,6 +130,19 @@ def _local(environments: Sequence[Mapping[str, str]], tasks_per_worker: int) -> 
 def _preparation_without_script(name: str) -> dict[str, object]:
     """Keeps a new worker from running the user's script again. Its plugins reach the worker by value."""
     return {key: value for key, value in _preparation(name).items() if not key.startswith("init_main")}
+
+
+class _WithoutHttp:
+    def start_http_server(self, *_: Any, **__: Any) -> None:
+        """Dask serves logs and metrics to anyone, even with its dashboard off."""
+
+
+class _Scheduler(_WithoutHttp, Scheduler):
+    pass
+
+
+class _Worker(_WithoutHttp, Worker):
+    pass
 
 
 class _Nanny(Nanny):

@@ -10,6 +10,7 @@ __all__ = [
     "USER_ERRORS",
     "DamagedError",
     "InputError",
+    "MachineError",
     "PromotionRefused",
     "RegistryError",
     "StoreError",
@@ -20,6 +21,10 @@ __all__ = [
 
 class InputError(ValueError):
     """Bad input. The message names the file, row or option, and the remedy."""
+
+
+class MachineError(InputError):
+    """A fault of the machine, such as its GPU or a mount. The same input may do well on another."""
 
 
 USER_ERRORS = (InputError, StoreError, RegistryError)

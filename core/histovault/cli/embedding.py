@@ -14,6 +14,7 @@ app = typer.Typer()
 SlideMppOption = Annotated[float | None, Option(help="The pixel size of slides that state no plausible one.")]
 WeightsOption = Annotated[Path | None, Option(help="Load the encoder's weights from this file or folder.")]
 TrustOption = Annotated[bool, Option("--trust-remote-code", help="Let the encoder run its publisher's code.")]
+DeviceOption = Annotated[str, Option(help="auto, cpu or cuda.")]
 WorkersOption = Annotated[int | None, Option(help="Local worker processes; 0 works in this one.")]
 
 
@@ -50,7 +51,7 @@ def embed(
     workers: WorkersOption = None,
     scheduler: SchedulerOption = None,
     shard: Annotated[str | None, Option(metavar="I/N", help="Do one of N parts, for a job array.")] = None,
-    device: Annotated[str, Option(help="auto, cpu or cuda.")] = "auto",
+    device: DeviceOption = "auto",
     precision: Annotated[str, Option(help="auto or float32.")] = "auto",
     batch: Annotated[int | None, Option(help="Tiles in one pass. Default: 4, and 64 on a GPU.")] = None,
     project: ProjectOption = None,

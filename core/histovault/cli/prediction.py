@@ -16,7 +16,7 @@ from histovault.cli.common import (
     print_json,
     print_table,
 )
-from histovault.cli.embedding import SlideMppOption, TrustOption, WeightsOption, WorkersOption
+from histovault.cli.embedding import DeviceOption, SlideMppOption, TrustOption, WeightsOption, WorkersOption
 from histovault.cli.models import MOST_ROWS, ModelArgument, filled_columns, write_csv
 from histovault.cli.table_options import (
     MissingOption,
@@ -38,7 +38,6 @@ CohortOption = Annotated[
 TissueSetOption = Annotated[
     list[str] | None, Option(metavar="KEY=VALUE", help="A path that the recipe's tissue finder needs.")
 ]
-DeviceOption = Annotated[str, Option(help="Where to embed: auto, cpu or cuda.")]
 SHOWN = (
     "slide",
     "patient",

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from histovault.cli.common import JsonOption, ProjectOption, key_values, report_slides
+from histovault.cli.embedding import DeviceOption
 from histovault.project.facade import Project
 
 app = typer.Typer()
@@ -28,6 +29,7 @@ def aggregate(
     trust_remote_code: Annotated[
         bool, typer.Option("--trust-remote-code", help="Let the slide encoder run its publisher's code.")
     ] = False,
+    device: DeviceOption = "auto",
     project: ProjectOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -40,5 +42,6 @@ def aggregate(
         weights=weights,
         settings=key_values(settings, "--set"),
         trust_remote_code=trust_remote_code,
+        device=device,
     )
     report_slides(slides.attrs["features"], slides, as_json)

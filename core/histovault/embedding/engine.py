@@ -14,7 +14,8 @@ from torch import Tensor, nn
 from histovault.embedding.method import EncoderIdentity
 from histovault.embedding.scaling import Scaling
 from histovault.embedding.tuning import tune
-from histovault.errors import InputError
+from histovault.errors import InputError, MachineError
+from histovault.hardware import USE_THE_CPU, choose_device, disable_tf32, gpu_faults
 from histovault.plugin.encoder import EncoderRequest, EncoderSpec, Preprocessing
 
 # Small batches stay in a processor's cache.
@@ -25,6 +26,7 @@ PROBE_PX = 256
 class Engine:
     """Runs an encoder. Any number of threads may call it at once."""
 
+    @gpu_faults()
     def __init__(
         self,
         spec: EncoderSpec,
@@ -34,10 +36,8 @@ class Engine:
         precision: str = "auto",
         batch: int | None = None,
     ) -> None:
-        if device == "cuda" and not torch.cuda.is_available():
-            raise InputError("--device cuda was asked for, and torch sees no GPU here. Leave the option out.")
         self.spec = spec
-        self.device = torch.device("cuda" if device != "cpu" and torch.cuda.is_available() else "cpu")
+        self.device = choose_device(device, tf32=precision == "auto")
         self.batch = batch or DEFAULT_BATCH[self.device.type]
         # On a GPU, threads take turns to queue their work, and read the next tiles meanwhile.
         self._turn = threading.Lock() if self.device.type == "cuda" else nullcontext()
@@ -53,6 +53,8 @@ class Engine:
         with torch.no_grad():
             expected = self._checked(module(scaling(pixels)))
             self._forward, self.precision = tune(module, scaling, pixels, expected, precision == "auto")
+        if self.precision == "float32":
+            disable_tf32()
         self.identity = EncoderIdentity(digest, tuple(expected[0].tolist()))
 
     def embed(self, tiles: Sequence[np.ndarray]) -> np.ndarray:
@@ -63,6 +65,7 @@ class Engine:
         """Bring what was read for a tile to the size that the encoder takes."""
         return resize(region, self.spec.preprocessing, tile_px)
 
+    @gpu_faults()
     def run(self, tiles: Sequence[Tensor]) -> np.ndarray:
         """Float32 vectors for prepared tiles. When the GPU runs out of memory, the batch is halved."""
         pixels, parts, done = self._stacked(tiles), [], 0
@@ -76,8 +79,8 @@ class Engine:
                     done += len(part)
                 except torch.OutOfMemoryError:
                     if len(part) == 1:
-                        raise InputError(
-                            "The GPU has no room for one tile. Free it, or use --device cpu."
+                        raise MachineError(
+                            f"The GPU has no room for one tile. Free its memory. {USE_THE_CPU}"
                         ) from None
                     self.batch = min(self.batch, len(part) // 2)
         return np.concatenate(parts)

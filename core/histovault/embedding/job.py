@@ -4,13 +4,11 @@ import logging
 import threading
 import uuid
 from collections.abc import Iterator, Sequence
-from concurrent.futures import CancelledError
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 import xxhash
 from distributed import Client, KilledWorker
-from distributed.comm import CommClosedError
 
 from histovault.cluster import connect
 from histovault.embedding import tasks
@@ -30,7 +28,6 @@ log = logging.getLogger(__name__)
 
 # Past this, the threads of one process wait for one another's turn in the interpreter.
 CORES_PER_WORKER = 16
-LOST_CLUSTER = (CancelledError, CommClosedError, ConnectionError, TimeoutError)
 
 
 def embed_slides(
@@ -94,14 +91,6 @@ def _workers(job: tasks.Job, settings: EmbedSettings, slide_count: int) -> Itera
             yield client
         except KilledWorker:
             raise InputError("Loading the encoder crashed the worker. Give it more memory.") from None
-        except (CancelledError, OSError) as error:
-            # The store raises OSError too, and so does a call to a scheduler that has gone.
-            if client.status == "running" and not isinstance(error, LOST_CLUSTER):
-                raise
-            raise InputError(
-                "The connection to the cluster was lost. Finished work is kept: check the scheduler, "
-                "then run the command again to go on."
-            ) from None
         finally:
             if not local and client.status == "running":
                 with suppress(OSError):

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from histovault.errors import InputError, unknown_name
+from histovault.hardware import DEVICES
 from histovault.options import check_fields
 from histovault.plugin.tissue import TissueFinderSpec
 
@@ -26,7 +27,7 @@ RANGES = {
     "batch": (1, 4096),
     "workers": (0, 1024),
 }
-CHOICES = {"device": ("auto", "cpu", "cuda"), "precision": ("auto", "float32")}
+CHOICES = {"device": DEVICES, "precision": ("auto", "float32")}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -119,6 +119,7 @@ class PredictionVerbs(ModelVerbs, EmbeddingVerbs):
         version = self.registry.resolve(model)
         version.log_warnings()
         saved = self._saved_model(version)
+        saved.device = settings.get("device", "auto")
         saved.check_plugin()
         for covariate in saved.covariates.values():
             covariate.encode(None if cohort is None else cohort.table.iloc[:0], 0)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from histovault.errors import InputError, listing
+from histovault.hardware import gpu_faults
 from histovault.options import check_arguments
 from histovault.plugin.aggregator import AggregatorSpec
 from histovault.plugin.spec import merge_settings
@@ -35,6 +36,7 @@ class SlideVectorVerbs(EmbeddingVerbs):
         weights: str | os.PathLike[str] | None = None,
         settings: Mapping[str, Any] | None = None,
         trust_remote_code: bool = False,
+        device: str = "auto",
     ) -> pd.DataFrame:
         """Store a model's slide embeddings as a feature set with one vector for each slide.
 
@@ -49,6 +51,7 @@ class SlideVectorVerbs(EmbeddingVerbs):
             weights: A published checkpoint, such as CHIEF's; or a slide encoder's local folder.
             settings: The aggregator's settings.
             trust_remote_code: Agree to run code that the slide encoder's publisher ships.
+            device: `auto`, `cpu` or `cuda`.
 
         Returns:
             A row for each slide, as `embed` gives. The set's name is in `attrs["features"]`.
@@ -59,9 +62,11 @@ class SlideVectorVerbs(EmbeddingVerbs):
         if (model is None) == (aggregator is None) or (model and (weights or settings)):
             raise InputError("Give --model alone, or --aggregator with any --weights and settings.")
         if aggregator is None:
-            encoder = self._trained_encoder(str(model), recipe)
+            encoder = self._trained_encoder(str(model), recipe, device)
         else:
-            encoder = self._published_encoder(aggregator, weights, settings or {}, trust_remote_code, recipe)
+            encoder = self._published_encoder(
+                aggregator, weights, settings or {}, trust_remote_code, recipe, device
+            )
         maker = encoder.origin.replace("@", "-") if model else encoder.aggregator
         return self._write_vectors(f"{tiles}-{maker}" if features is None else features, tiles, encoder)
 
@@ -72,14 +77,17 @@ class SlideVectorVerbs(EmbeddingVerbs):
         if (making := making_of(recipe)) is None:
             return super().embed_like(recipe, slides, features, **settings)
         tile_recipe, made = making
+        device = settings.get("device", "auto")
         if made["model"]:
-            encoder = self._trained_encoder(made["model"], tile_recipe)
+            encoder = self._trained_encoder(made["model"], tile_recipe, device)
         else:
             spec, consent = (
                 self.catalogue.aggregator(made["aggregator"]),
                 settings.get("trust_remote_code", False),
             )
-            encoder = self._published_encoder(spec, made["origin"], made["settings"], consent, tile_recipe)
+            encoder = self._published_encoder(
+                spec, made["origin"], made["settings"], consent, tile_recipe, device
+            )
         if differences := recipe.differences(encoder.recipe(tile_recipe)):
             raise InputError(
                 f"{made['origin']} now makes other slide vectors ({listing(differences)}). Restore it."
@@ -94,13 +102,13 @@ class SlideVectorVerbs(EmbeddingVerbs):
         tiles.attrs["features"] = features
         return tiles.reset_index()
 
-    def _trained_encoder(self, model: str, tiles: Recipe) -> SlideEncoder:
+    def _trained_encoder(self, model: str, tiles: Recipe, device: str) -> SlideEncoder:
         version = self.registry.resolve(model)
 
         from histovault.training.saved import SavedModel
         from histovault.training.slide_encoders import of_model
 
-        return of_model(str(version), SavedModel.load(version.folder, self.catalogue), tiles)
+        return of_model(str(version), SavedModel.load(version.folder, self.catalogue), tiles, device)
 
     def _published_encoder(
         self,
@@ -109,6 +117,7 @@ class SlideVectorVerbs(EmbeddingVerbs):
         given: Mapping[str, Any],
         consent: bool,
         tiles: Recipe,
+        device: str,
     ) -> SlideEncoder:
         spec = self.catalogue.aggregator(aggregator)
         path = Path(weights).expanduser() if weights else None
@@ -128,8 +137,8 @@ class SlideVectorVerbs(EmbeddingVerbs):
         from histovault.training import slide_encoders
 
         if path and not spec.slide_encoder:
-            return slide_encoders.of_checkpoint(spec, path.absolute(), settings, tiles)
-        return slide_encoders.of_published(spec, settings, tiles)
+            return slide_encoders.of_checkpoint(spec, path.absolute(), settings, tiles, device)
+        return slide_encoders.of_published(spec, settings, tiles, device)
 
     def _write_vectors(
         self, features: str, tiles: str, encoder: SlideEncoder, slides: Collection[str] | None = None
@@ -138,7 +147,8 @@ class SlideVectorVerbs(EmbeddingVerbs):
 
         from histovault.training.slide_vectors import write_vectors
 
-        rows = write_vectors(self.store, features, self.store.open(tiles), encoder, slides)
+        with gpu_faults():
+            rows = write_vectors(self.store, features, self.store.open(tiles), encoder, slides)
         table = pd.DataFrame(rows, columns=["slide", "status", "tiles", "reason"])
         table.attrs["features"] = features
         return table

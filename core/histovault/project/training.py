@@ -116,7 +116,11 @@ class TrainingVerbs(AuditVerbs, ModelVerbs, SlideVectorVerbs):
     ) -> str:
         own = {name: value for name, value in given.items() if name in spec.settings}
         slides = self.aggregate(
-            tiles, aggregator=spec, settings=own, trust_remote_code=asked.trust_remote_code
+            tiles,
+            aggregator=spec,
+            settings=own,
+            trust_remote_code=asked.trust_remote_code,
+            device=given.get("device", "auto"),
         )
         for row in slides[slides["status"] == "failed"].itertuples():
             logger.warning("'%s' made no vector of %s: %s", spec.name, row.slide, row.reason)

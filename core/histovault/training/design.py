@@ -38,6 +38,11 @@ class Design:
         return self.spec.build is not None and self.linear_share < 1
 
     @property
+    def device(self) -> str:
+        """The device to train on. Only a network has use for a GPU."""
+        return self.trainer.device if self.has_network else "cpu"
+
+    @property
     def pooled(self) -> bool:
         """Whether each patient's mean vector is all that it needs."""
         return self.spec.pooled or not self.has_network

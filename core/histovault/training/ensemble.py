@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from histovault.errors import InputError
+from histovault.hardware import gpu_faults
 from histovault.plugin.aggregator import BagOutput
 from histovault.progress import progress
 from histovault.training.bags import Tiles
@@ -104,6 +105,7 @@ class Ensemble:
             )
         return tiles
 
+    @gpu_faults()
     def _folds(
         self, tiles: Tiles, covariates: Mapping[str, np.ndarray]
     ) -> tuple[np.ndarray, list[BagOutput | None]]:

@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 
 from histovault.cohort.folds import inner_parts
+from histovault.hardware import choose_device, gpu_faults
 from histovault.training import estimators
 from histovault.training.adjusting import correction
 from histovault.training.bags import BagSource, Patients
 from histovault.training.calibration import best_gains
 from histovault.training.descent import Descent
-from histovault.training.fold_model import FoldModel, choose_device
+from histovault.training.fold_model import FoldModel
 from histovault.training.job import Job
 from histovault.training.losses import Head
 from histovault.training.pretrained import load_body
@@ -36,6 +37,7 @@ class FoldResult:
     scores: np.ndarray
 
 
+@gpu_faults()
 def fit_fold(job: Job, source: BagSource, fold: int, tick: Callable[[float], None]) -> FoldResult:
     """Fit and test one fold. `tick` hears which share of it is done, and may raise to stop it."""
     with torch.enable_grad():
@@ -63,7 +65,7 @@ class _Fit:
     def __init__(self, job: Job, source: BagSource, fold: int) -> None:
         rows, design = job.splits.training(fold), job.design
         self.design, self.start, self.seed = design, job.start, job.seed
-        self.device = choose_device(design.trainer.device, fold)
+        self.device = choose_device(design.device, fold)
         self.randomness = FoldRandomness(job.seed, fold)
         self.patients = _patients(job, source, rows)
         starts = np.cumsum([0, *design.shape.heads]).tolist()

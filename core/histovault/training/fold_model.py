@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from histovault.errors import InputError
+from histovault.hardware import choose_device
 from histovault.plugin.aggregator import BagOutput, Bags
 from histovault.training import estimators
 from histovault.training.bags import Patients, Tiles
@@ -25,15 +26,6 @@ TENSORS = ("centre", "scales", "gains", "linear", "bias")
 NETWORK = "network."
 HUGE_BAG_VALUES = 1 << 25
 _HUGE_BAG = threading.Lock()
-
-
-def choose_device(asked: str, fold: int = 0) -> torch.device:
-    """The CPU, or one of the GPUs in turn."""
-    if asked != "cpu" and torch.cuda.is_available():
-        return torch.device("cuda", fold % torch.cuda.device_count())
-    if asked == "cuda":
-        raise InputError("torch finds no CUDA device. Leave out the setting 'device' to train on the CPU.")
-    return torch.device("cpu")
 
 
 @dataclass(eq=False)
@@ -121,15 +113,15 @@ class FoldModel:
         return files
 
     @classmethod
-    def from_files(cls, design: Design, files: Mapping[str, bytes]) -> FoldModel:
-        """The model that `files` gave, on a GPU if there is one."""
+    def from_files(cls, design: Design, files: Mapping[str, bytes], device: str) -> FoldModel:
+        """The model that `files` gave, with its network on the device that is asked for."""
         tensors = safetensors.torch.load(files["safetensors"])
         centre, scales, gains, linear, bias = map(tensors.pop, TENSORS)
         model = cls(design, centre, scales, gains, linear, bias)
         if design.spec.estimator:
             model.estimators = estimators.load(files["skops"], design)
         if design.has_network:
-            model.device = choose_device("auto")
+            model.device = choose_device(device)
             model.network = design.build_network().to(model.device).eval()
             try:
                 model.network.load_state_dict(

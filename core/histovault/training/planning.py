@@ -19,7 +19,6 @@ from histovault.plugin.aggregator import AggregatorSpec, ModelShape
 from histovault.query import select
 from histovault.training.covariates import Covariate, choose_covariates
 from histovault.training.design import Design
-from histovault.training.fold_model import choose_device
 from histovault.training.job import Job
 from histovault.training.pretrained import Start, load_body
 from histovault.training.request import TrainOptions, several
@@ -229,7 +228,6 @@ def _plan(name: str, learner: Learner, study: Study, options: TrainOptions) -> P
 
 
 def _check(design: Design, learner: Learner, records: Mapping[str, SlideRecord]) -> None:
-    choose_device(design.trainer.device)
     if design.spec.needs_coordinates:
         if bare := [slide for slide, record in records.items() if not record.has_coordinates]:
             raise InputError(

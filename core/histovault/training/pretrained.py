@@ -52,6 +52,7 @@ def from_model(name: str, saved: SavedModel, spec: AggregatorSpec) -> Start:
         raise InputError(
             f"--init {name} is a '{saved.aggregator}' model. Use --aggregator {saved.aggregator}."
         )
+    saved.device = "cpu"  # only its weights are wanted
     model = saved.prepare()[0]
     state = (
         {}

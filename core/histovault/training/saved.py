@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import logging
 import os
 import threading
 from collections.abc import Mapping, Sequence
@@ -16,6 +17,7 @@ import pandas as pd
 
 from histovault.cohort.cohort import Cohort
 from histovault.errors import InputError
+from histovault.hardware import device_name
 from histovault.plugin.aggregator import AggregatorSpec, ModelShape
 from histovault.plugin.catalogue import Catalogue
 from histovault.training.covariates import Covariate
@@ -29,6 +31,8 @@ if TYPE_CHECKING:
     from histovault.training.ensemble import Ensemble
     from histovault.training.fold_model import FoldModel
     from histovault_stores.feature_set import FeatureSet
+
+log = logging.getLogger(__name__)
 
 FORMAT = 1
 
@@ -61,6 +65,7 @@ class SavedModel:
         aggregator: The aggregator's name.
         settings: The aggregator's settings.
         metrics: Of its one target, or the mean over several; `facts["targets"]` has each one's.
+        device: Where its networks are to run, once they are loaded: `auto`, `cpu` or `cuda`.
     """
 
     def __init__(self, folder: Path, facts: Mapping[str, Any], catalogue: Catalogue) -> None:
@@ -79,6 +84,7 @@ class SavedModel:
         self.covariates = {
             name: Covariate(one["column"], tuple(one["levels"])) for name, one in facts["covariates"].items()
         }
+        self.device = "auto"
         self._models: list[FoldModel] = []
         self._lock = threading.Lock()
 
@@ -176,7 +182,8 @@ class SavedModel:
         design = Design(spec, settings, TrainerSettings(**self.facts["trainer"]), shape, self.targets)
         with self._lock:
             self._models = self._models or [
-                FoldModel.from_files(design, self._files(fold)) for fold in range(len(self.facts["folds"]))
+                FoldModel.from_files(design, self._files(fold), self.device)
+                for fold in range(len(self.facts["folds"]))
             ]
         return self._models
 
@@ -188,7 +195,7 @@ class SavedModel:
     ) -> pd.DataFrame:
         """For each id, the folds' mean score on its slides together, and as `_spread` their deviation."""
         self.check_recipe(feature_set.recipe)
-        return self._ensemble().score_stored(feature_set, bags, covariates)
+        return self._ensemble.score_stored(feature_set, bags, covariates)
 
     def score_bags(
         self,
@@ -197,16 +204,18 @@ class SavedModel:
         um_per_coordinate: float | None = None,
     ) -> pd.DataFrame:
         """The same for bags in memory, whose recipe is the caller's to check."""
-        return self._ensemble().score_bags(bags, covariates, um_per_coordinate)
+        return self._ensemble.score_bags(bags, covariates, um_per_coordinate)
 
     def explain(
         self, bag: Bag, covariates: Mapping[str, Any] | None = None, um_per_coordinate: float | None = None
     ) -> Explanation:
         """One bag's scores, and what its tiles add to them."""
-        return self._ensemble().explain(bag, pd.DataFrame([covariates or {}]), um_per_coordinate)
+        return self._ensemble.explain(bag, pd.DataFrame([covariates or {}]), um_per_coordinate)
 
+    @cached_property
     def _ensemble(self) -> Ensemble:
         models = self.prepare()
+        log.info("Scoring on %s.", device_name(models[0].device))
         from histovault.training.ensemble import Ensemble
 
         return Ensemble(models, self.covariates, self.score_columns)

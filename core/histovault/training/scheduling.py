@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
@@ -11,15 +12,16 @@ from typing import TYPE_CHECKING
 import dask.threaded
 import torch
 
-from histovault.hardware import core_count
+from histovault.hardware import choose_device, core_count, device_name
 from histovault.progress import Advance, progress
 from histovault.training.bags import BagSource
 from histovault.training.fitting import FoldResult, fit_fold
-from histovault.training.fold_model import choose_device
 from histovault.training.job import Job
 
 if TYPE_CHECKING:
     from distributed import Client
+
+log = logging.getLogger(__name__)
 
 MOST_THREADS = 8
 """More folds than this would only wait for Python's lock, and add their batches to the memory."""
@@ -39,6 +41,12 @@ class FoldTask:
 Finished = Callable[[FoldTask, FoldResult], None]
 
 
+def check_devices(jobs: Iterable[Job]) -> None:
+    """Name this machine's devices, or refuse a GPU that does not work, before any features are read."""
+    names = {device_name(choose_device(job.design.device)) for job in jobs}
+    log.info("Training on %s.", " and ".join(sorted(names)))
+
+
 def read_features(source: BagSource, slides: Iterable[str]) -> None:
     """One pass over the slides, which takes their means and fills the cache."""
     wanted = list(slides)
@@ -56,7 +64,7 @@ def run_here(tasks: Sequence[FoldTask], workers: int | None, finished: Finished)
     cores, before = min(core_count(), torch.get_num_threads()), torch.get_num_threads()
     # The threads of a fold decide its rounding, so they must not depend on what else is left to do.
     threads = max(1, cores // (workers or len(tasks[0].job.splits.names)))
-    on_gpu = choose_device(tasks[0].job.design.trainer.device).type == "cuda"
+    on_gpu = any(choose_device(asked).type == "cuda" for asked in {task.job.design.device for task in tasks})
     workers = workers or (torch.cuda.device_count() if on_gpu else min(cores // threads, MOST_THREADS))
     stopped, waiting = threading.Event(), iter(tasks)
 
@@ -98,14 +106,21 @@ def run_on_cluster(tasks: Sequence[FoldTask], client: Client, finished: Finished
     fit = dask.delayed(_fit_on_worker, pure=False)
     futures = client.compute([fit(sent[id(task.job)], sent[id(task.source)], task.fold) for task in tasks])
     by_key = {future.key: task for future, task in zip(futures, tasks, strict=True)}
+    devices: set[str] = set()
     try:
         with progress("Training", len(tasks), "folds") as advance:
             for future in as_completed(futures, loop=client.loop):
-                finished(by_key[future.key], future.result())
+                result, device = future.result()
+                if device not in devices:
+                    devices.add(device)
+                    log.info("Training on the cluster, on %s.", device)
+                finished(by_key[future.key], result)
                 advance(1, by_key[future.key].name)
     finally:
-        client.cancel(futures)
+        if client.status == "running":
+            client.cancel(futures)
 
 
-def _fit_on_worker(job: Job, source: BagSource, fold: int) -> FoldResult:
-    return fit_fold(job, source, fold, tick=lambda share: None)
+def _fit_on_worker(job: Job, source: BagSource, fold: int) -> tuple[FoldResult, str]:
+    device = device_name(choose_device(job.design.device, fold))
+    return fit_fold(job, source, fold, tick=lambda share: None), device

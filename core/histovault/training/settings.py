@@ -6,6 +6,7 @@ from math import inf
 from typing import Any
 
 from histovault.errors import InputError
+from histovault.hardware import DEVICES
 from histovault.plugin.aggregator import AggregatorSpec
 from histovault.plugin.spec import merge_settings
 
@@ -13,7 +14,7 @@ CHOICES = {
     "schedule": ("constant", "cosine"),
     "loss": ("likelihood", "ranking"),
     "precision": ("auto", "float32", "bfloat16"),
-    "device": ("auto", "cpu", "cuda"),
+    "device": DEVICES,
 }
 RANGES = {
     "learning_rate": (1e-9, 10),

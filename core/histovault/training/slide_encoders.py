@@ -1,5 +1,6 @@
 """Loads the models that make slide vectors: registered ones, published checkpoints, and slide encoders."""
 
+import logging
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -10,25 +11,29 @@ from torch import Tensor
 
 from histovault.embedding.engine import weights_digest
 from histovault.errors import InputError
+from histovault.hardware import choose_device, device_name
 from histovault.plugin.aggregator import AggregatorSpec, ModelShape
 from histovault.training.bags import Tiles
 from histovault.training.batches import pad
-from histovault.training.fold_model import choose_device
 from histovault.training.pretrained import from_checkpoint, load_body
 from histovault.training.saved import SavedModel
 from histovault.training.slide_vectors import Seen, SlideEncoder
 from histovault_stores.recipe import Recipe
 
+log = logging.getLogger(__name__)
+
 MACHINE_SETTINGS = ("source", "most_tiles")
 """A slide encoder's settings that change no vector, so that a set can be extended with other values."""
 
 
-def of_model(name: str, saved: SavedModel, tiles: Recipe) -> SlideEncoder:
+def of_model(name: str, saved: SavedModel, tiles: Recipe, asked_device: str) -> SlideEncoder:
     """The embedding of a registered model's first fold. Those of several folds have no common axes."""
     saved.check_recipe(tiles)
+    saved.device = asked_device
     model = saved.prepare()[0]
     if model.network is None or model.design.pooled:
         raise _no_embedding(saved.aggregator)
+    _named(model.device)
     unknown = {covariate: np.array([-1]) for covariate in model.design.shape.covariates}
     encode, width = _tried(model.design.spec, tiles, lambda bag: model.output([bag], unknown).embedding)
     digest, seen = weights_digest(model.network), Seen(name, saved.seen_patients, saved.seen_slides)
@@ -38,14 +43,14 @@ def of_model(name: str, saved: SavedModel, tiles: Recipe) -> SlideEncoder:
 
 
 def of_checkpoint(
-    spec: AggregatorSpec, file: Path, settings: Mapping[str, Any], tiles: Recipe
+    spec: AggregatorSpec, file: Path, settings: Mapping[str, Any], tiles: Recipe, asked_device: str
 ) -> SlideEncoder:
     """An aggregator with the weights of a file, on the features as they are."""
     if not file.is_file():
         raise InputError(f"There is no checkpoint {file}. Put it there, or name another to `aggregate`.")
     if spec.build is None:
         raise _no_embedding(spec.name)
-    start, device = from_checkpoint(file, spec, tiles.width), choose_device("auto")
+    start, device = from_checkpoint(file, spec, tiles.width), _named(choose_device(asked_device))
 
     def load(build: Callable[..., torch.nn.Module]) -> tuple[Callable[[Tiles], np.ndarray], int]:
         network = build(ModelShape(tiles.width, 1, (1,), tile_um=tiles.tile_um), settings).eval()
@@ -61,17 +66,25 @@ def of_checkpoint(
     return SlideEncoder(spec.name, encode, width, start.digest, str(file), settings, spec.needs_coordinates)
 
 
-def of_published(spec: AggregatorSpec, settings: Mapping[str, Any], tiles: Recipe) -> SlideEncoder:
+def of_published(
+    spec: AggregatorSpec, settings: Mapping[str, Any], tiles: Recipe, asked_device: str
+) -> SlideEncoder:
     """A frozen slide encoder, which brings its own weights."""
     assert spec.slide_encoder
+    device = _named(choose_device(asked_device))
     module = spec.slide_encoder(ModelShape(tiles.width, 0, tile_um=tiles.tile_um), settings).eval().float()
-    digest, device = weights_digest(module), choose_device("auto")
+    digest = weights_digest(module)
     module.to(device)
     encode, width = _tried(spec, tiles, lambda bag: module(pad([bag], None, True, device)))
     binding = {name: value for name, value in settings.items() if name not in MACHINE_SETTINGS}
     return SlideEncoder(
         spec.name, encode, width, digest, settings.get("source", ""), binding, spec.needs_coordinates
     )
+
+
+def _named(device: torch.device) -> torch.device:
+    log.info("Aggregating on %s.", device_name(device))
+    return device
 
 
 def _tried(

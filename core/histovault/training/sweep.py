@@ -21,7 +21,7 @@ from histovault.training.planning import Plan
 from histovault.training.request import TrainOptions
 from histovault.training.saved import SavedModel
 from histovault.training.saving import registry_facts, write_model
-from histovault.training.scheduling import FoldTask, read_features, run_here, run_on_cluster
+from histovault.training.scheduling import FoldTask, check_devices, read_features, run_here, run_on_cluster
 from histovault.training.study import contents
 
 if TYPE_CHECKING:
@@ -70,6 +70,8 @@ class Sweep:
             self._register_if_done(task.model, journal)
 
         if todo:
+            if scheduler is None:
+                check_devices(plan.job for plan in self.plans)
             with _connection(scheduler) as client:
                 sources = self._sources([self.plans[model] for model in dict(todo)], client)
                 tasks = [
