@@ -1,10 +1,12 @@
 import os
 
+import pandas as pd
 import pytest
 
 from histovault import InputError
+from histovault.cohort.ids import SlideIndex
 from histovault.importing.sources import find_sources
-from histovault.slides.sources import find_slides
+from histovault.slides.sources import SLIDE_EXTENSIONS, find_slides
 
 
 def touch(folder, *names):
@@ -104,3 +106,52 @@ def test_a_name_that_is_not_utf8_is_refused_by_name(tmp_path, find, extension):
     (tmp_path / os.fsdecode(b"caf\xe9" + extension)).touch()
     with pytest.raises(InputError, match=r"caf\\xe9\.\w+ is not UTF-8"):
         find([tmp_path])
+
+
+def test_every_file_that_looks_like_a_slide_is_listed(tmp_path):
+    touch(tmp_path, "a.qptiff", "b.tf8", "c.vsi", "_c_/stack1/frame_t.ets", "d.isyntax", "e.czi", "f.ome.tf2")
+    touch(tmp_path, "g.ome.zarr/0/0.0", "notes")
+    assert [slide.id for slide in find_slides(tmp_path)] == list("abcdefg")
+
+
+def test_a_converted_copy_stands_for_its_unreadable_original(tmp_path):
+    touch(tmp_path, "a.vsi", "converted/a.ome.tif")
+    assert [slide.path.name for slide in find_slides(tmp_path)] == ["a.ome.tif"]
+
+
+def test_dicom_files_need_no_ending(tmp_path):
+    touch(tmp_path, "case/README")
+    for name in ("DICOMDIR", "case/IM0", "case/1.2.840.5"):
+        (tmp_path / name).write_bytes(bytes(128) + b"DICM")
+    for given in (tmp_path, tmp_path / "case/IM0"):
+        (slide,) = find_slides(given)
+        assert (slide.id, [part.name for part in slide.parts()]) == ("case", ["1.2.840.5", "IM0"])
+
+
+@pytest.mark.parametrize(
+    "name", ["list.parquet", "list.csv.gz", "list.CSV.bz2", "list.xlsx", "list.xlsx#Sheet1"]
+)
+def test_a_list_of_slides_is_any_table(tmp_path, name):
+    table = pd.DataFrame({"path": ["a.svs", "b.svs"], "mpp": [0.25, None]})
+    write = table.to_parquet if "parquet" in name else table.to_excel if "xlsx" in name else table.to_csv
+    write(tmp_path / name.partition("#")[0], index=False)
+    assert [(slide.id, slide.mpp) for slide in find_slides(tmp_path / name)] == [("a", 0.25), ("b", None)]
+
+
+def test_a_cohort_may_name_a_slide_with_any_ending():
+    assert all(SlideIndex(["x"]).find(f"x{ending}") for ending in (".avs", *SLIDE_EXTENSIONS))
+
+
+@pytest.mark.parametrize("named", [False, True])
+def test_pipes_and_broken_links_fail_alone(tmp_path, named):
+    touch(tmp_path, "a.svs", "e/1.dcm")
+    for name in ("b.svs", "c.vms", "e/2.dcm", "pipe"):
+        os.mkfifo(tmp_path / name)
+    (tmp_path / "d.svs").symlink_to("d.svs")
+    (tmp_path / "loop").symlink_to("loop")
+    good, *bad = find_slides([tmp_path, *(tmp_path.glob("*.*") if named else ())])
+    assert good.parts() == [tmp_path / "a.svs"]
+    for slide, complaint in zip(bad, ("a pipe", "a pipe", "leads to no file", "a pipe"), strict=True):
+        for ask in (slide.stamp, slide.fingerprint):
+            with pytest.raises(InputError, match=complaint):
+                ask()

@@ -9,11 +9,10 @@ from collections.abc import Collection, Iterable
 from functools import cached_property
 
 from histovault.errors import InputError, listing
+from histovault.slides.sources import SLIDE_EXTENSIONS
 
 _EXTENSION = re.compile(
-    r"(\.ome)?\.(svs|tiff?|btf|tf8|qptiff|ndpi|vms|vmu|scn|mrxs|svslide|bif|czi|vsi|isyntax|dcm|png|jpe?g"
-    r"|h5|hdf5|pt|pth|npy|npz|zarr)$",
-    re.IGNORECASE,
+    rf"(\.ome)?({'|'.join(map(re.escape, SLIDE_EXTENSIONS))}|\.(h5|hdf5|pt|pth|npy|npz|zarr))$", re.IGNORECASE
 )
 _BARCODE = re.compile(
     r"TCGA[-.]\w\w[-.][A-Z0-9]{4}(?![A-Z0-9])([-.]\d\d[A-Z]?(?![A-Z0-9])(-\d\d\w?-\w{3})?)?", re.I

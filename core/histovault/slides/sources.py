@@ -4,6 +4,7 @@ import logging
 import os
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,13 +14,23 @@ from histovault.errors import InputError, listing
 
 log = logging.getLogger(__name__)
 
-# Longest first, so that `x.ome.tif` is `x`.
-SLIDE_EXTENSIONS = (
-    *(".ome.tiff", ".ome.tif", ".ome.btf", ".svslide", ".tiff", ".tif", ".btf", ".svs"),
-    *(".ndpi", ".mrxs", ".scn", ".vms", ".vmu", ".bif", ".czi", ".avs"),
+# The one list of slide formats. Longest first, so that `x.ome.tif` is `x`.
+READABLE_EXTENSIONS = (
+    *(".ome.tiff", ".ome.tif", ".ome.btf", ".ome.tf2", ".ome.tf8", ".tiff", ".tif", ".btf", ".tf2", ".tf8"),
+    *(".ptiff", ".ptif", ".qptiff", ".svs", ".svslide", ".ndpi", ".mrxs", ".scn", ".vms", ".vmu", ".bif"),
+    *(".czi", ".avs"),
 )
+UNREADABLE_EXTENSIONS = (
+    *(".vsi", ".isyntax", ".i2syntax", ".ome.zarr", ".ndpis", ".afi", ".kfb", ".sdpc", ".mds", ".mdsx"),
+    *(".tmap", ".tron", ".zyp", ".ibl", ".dmetrix", ".vsf", ".nd2", ".lif", ".oir", ".oib", ".zvi", ".ims"),
+    *(".jp2", ".jpx"),
+)
+DICOM_EXTENSIONS = (".dcm", ".dicom")
 PICTURE_EXTENSIONS = (".png", ".jpg", ".jpeg")
-TABLE_EXTENSIONS = (".csv", ".tsv", ".txt", ".xlsx")
+SLIDE_EXTENSIONS = READABLE_EXTENSIONS + UNREADABLE_EXTENSIONS + DICOM_EXTENSIONS + PICTURE_EXTENSIONS
+TABLE_NAME = re.compile(
+    r"\.(csv|tsv|txt|xls[xm]?|ods|parquet)(\.(gz|bz2|zst|lz4))?$|\.xls[xm]#", re.IGNORECASE
+)
 PATH_COLUMNS = ("path", "slide_path", "wsi_path", "file_path", "filepath", "wsi", "file", "filename", "slide")
 MPP_HEADING = re.compile(r"(slide_)?(mpp(_x)?|microns?_per_pixel|pixel_size)(_?[(\[].*)?")
 HASH_BLOCK_BYTES = 1 << 22
@@ -43,16 +54,15 @@ class SlideFile:
 
     def check_present(self) -> None:
         """A table may name a missing file, and a worker may not see the client's disk."""
-        if not self.path.exists():
-            raise InputError(
-                f"There is no file {self.path}. Check the path; every worker must see the same one."
-            )
+        if not self.path.is_dir():
+            _require_file(self.path)
 
     def parts(self) -> list[Path]:
         """Every file that holds some of the slide."""
         extension = self.path.suffix.lower()
         if self.path.is_dir():
-            return sorted(file for file in self.path.iterdir() if file.suffix.lower() == ".dcm")
+            return sorted(_require_file(file) for file in self.path.iterdir() if _is_dicom(file))
+        _require_file(self.path)
         if extension == ".mrxs" and self.path.with_suffix("").is_dir():
             return [
                 self.path,
@@ -75,6 +85,27 @@ class SlideFile:
         return content_hash(self.parts())
 
 
+def _require_file(path: Path) -> Path:
+    if path.is_file():
+        return path
+    if path.exists():
+        raise InputError(f"{path} is a pipe, a device or a folder. Put the slide's file in its place.")
+    if path.is_symlink():
+        raise InputError(f"{path} is a link that leads to no file. Point it at the slide.")
+    raise InputError(f"There is no file {path}. Check the path; every worker must see the same one.")
+
+
+def _is_dicom(path: Path) -> bool:
+    """Archives name DICOM files `IM0` or by a number with dots, so those are told by their first bytes."""
+    if path.suffix.lower() in DICOM_EXTENSIONS:
+        return True
+    if path.suffix.strip(".0123456789") or path.name.upper() == "DICOMDIR" or not path.is_file():
+        return False
+    with suppress(OSError), path.open("rb") as stream:
+        return stream.read(132)[128:] == b"DICM"
+    return False
+
+
 def content_hash(files: Iterable[Path]) -> str:
     """Hash files by what they hold, in any order."""
     digests = []
@@ -92,12 +123,13 @@ def find_slides(inputs: SlideInputs) -> list[SlideFile]:
     paths = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
     found: dict[str, SlideFile] = {}
     for path in (Path(os.path.abspath(Path(each).expanduser())) for each in paths):  # noqa: PTH100 (keeps links)
-        if not path.exists():
+        is_table = TABLE_NAME.search(path.name) and not path.is_dir()
+        if not is_table and not os.path.lexists(path):
             raise InputError(f"There is no file or folder {path}. Check the path.")
-        for slide in _from_table(path) if path.suffix.lower() in TABLE_EXTENSIONS else _from_path(path):
+        for slide in _from_table(path) if is_table else _from_path(path):
             require_utf8(slide.path)
             other = found.setdefault(slide.id, slide)
-            if other.path != slide.path and other.path.resolve() != slide.path.resolve():
+            if other.path != slide.path and os.path.realpath(other.path) != os.path.realpath(slide.path):
                 raise InputError(
                     f"{other.path} and {slide.path} are both the slide '{slide.id}'. Rename one."
                 )
@@ -119,19 +151,25 @@ def require_utf8(path: Path) -> None:
 
 def _slide(path: Path, mpp: float | None = None) -> SlideFile:
     name = path.name
-    if name.lower().endswith(".dcm"):
+    if _is_dicom(path):
         return SlideFile(path.parent.name, path.parent, mpp)
-    for extension in SLIDE_EXTENSIONS + PICTURE_EXTENSIONS:
+    for extension in SLIDE_EXTENSIONS:
         if name.lower().endswith(extension):
             return SlideFile(name[: -len(extension)], path, mpp)
     return SlideFile(name if path.is_dir() else path.stem, path, mpp)
 
 
 def _from_path(path: Path) -> list[SlideFile]:
-    if not path.is_dir():
+    if not path.is_dir() or path.name.lower().endswith(UNREADABLE_EXTENSIONS):
         return [_slide(path)]
     files = list(files_below(path, skipped_folder="lost+found"))
-    slides = [file for file in files if file.name.lower().endswith((*SLIDE_EXTENSIONS, ".dcm"))]
+    slides = [
+        _slide(file) for file in files if file.name.lower().endswith(READABLE_EXTENSIONS) or _is_dicom(file)
+    ]
+    # A file that cannot be read gets a row that says so, unless it lies there with its converted copy.
+    converted = {slide.id for slide in slides}
+    others = (_slide(file) for file in files if file.name.lower().endswith(UNREADABLE_EXTENSIONS))
+    slides += {slide.id: slide for slide in others if slide.id not in converted}.values()
     pictures = [file for file in files if file.name.lower().endswith(PICTURE_EXTENSIONS)]
     if slides and pictures:
         log.info(
@@ -140,9 +178,9 @@ def _from_path(path: Path) -> list[SlideFile]:
         )
     if not slides and not pictures:
         raise InputError(
-            f"{path} holds no slides. Known endings: {', '.join(SLIDE_EXTENSIONS)}, .dcm, .png, .jpg."
+            f"{path} holds no slides. Known endings: {', '.join(READABLE_EXTENSIONS)}, .dcm, .png, .jpg."
         )
-    return [_slide(file) for file in slides or pictures]
+    return slides or [_slide(file) for file in pictures]
 
 
 def files_below(folder: Path, skipped_folder: str, seen: set[Path] | None = None) -> Iterator[Path]:
@@ -154,7 +192,9 @@ def files_below(folder: Path, skipped_folder: str, seen: set[Path] | None = None
     with os.scandir(folder) as listed:
         entries = [entry for entry in listed if not entry.name.startswith(".")]
     for entry in entries:
-        if not entry.is_dir():
+        # `entry.is_dir` raises on a link to itself. An OME-Zarr folder is one image.
+        is_folder = Path(entry.path).is_dir() if entry.is_symlink() else entry.is_dir()
+        if not is_folder or entry.name.lower().endswith(".ome.zarr"):
             yield Path(entry.path)
         elif entry.name != skipped_folder:
             yield from files_below(Path(entry.path), skipped_folder, seen)
@@ -164,9 +204,9 @@ def _from_table(path: Path) -> Iterator[SlideFile]:
     from histovault.cohort.tables import read_table
     from histovault.slides.pixels import positive_number
 
-    if path.suffix.lower() == ".txt":
+    if path.suffix.lower() == ".txt" and path.exists():
         lines = [line.strip() for line in path.read_text("utf-8-sig", "replace").splitlines() if line.strip()]
-        if all(line.lower().endswith((*SLIDE_EXTENSIONS, *PICTURE_EXTENSIONS, ".dcm")) for line in lines):
+        if all(line.lower().endswith(SLIDE_EXTENSIONS) for line in lines):
             yield from (_slide(_locate(line, path)) for line in lines)
             return
     table = read_table(path)
