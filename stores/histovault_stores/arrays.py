@@ -26,6 +26,7 @@ DIMENSIONS = {
     "x": ("tile",),
     "y": ("tile",),
     "tissue_fraction": ("tile",),
+    "sharpness": ("tile",),
     "mask_preview": ("mask_y", "mask_x"),
 }
 _FILL_VALUES = {"f": "NaN", "i": -(2**63), "u": 0, "b": False}

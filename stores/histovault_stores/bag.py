@@ -19,6 +19,7 @@ class Bag:
         y: The top edge of each tile.
         tissue_fraction: The share of each tile that is tissue.
         mask_preview: A small two-dimensional tissue mask, boolean or uint8.
+        sharpness: How well each tile is in focus. Under 0.25 it shows no fine detail.
     """
 
     features: np.ndarray
@@ -26,6 +27,7 @@ class Bag:
     y: np.ndarray | None = None
     tissue_fraction: np.ndarray | None = None
     mask_preview: np.ndarray | None = None
+    sharpness: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.features)
@@ -64,6 +66,7 @@ class SlideRecord:
         mask_downsample: Level-0 pixels per pixel of the mask preview.
         tissue_inputs: A hash of the files that the tissue finder read for this slide.
         dropped_tiles: Tiles that could not be decoded.
+        blurred_share: The share of the tissue that is out of focus, where that was measured.
         precision: The arithmetic that the encoder ran in.
         device: The processor that it ran on.
         decoder: What read the pixels.
@@ -92,6 +95,7 @@ class SlideRecord:
     mask_downsample: float | None = None
     tissue_inputs: str | None = None
     dropped_tiles: int = 0
+    blurred_share: float | None = None
     precision: str | None = None
     device: str | None = None
     decoder: str | None = None

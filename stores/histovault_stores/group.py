@@ -62,7 +62,7 @@ def _checked_arrays(bag: Bag, recipe: Recipe) -> dict[str, np.ndarray]:
         raise StoreError("It has only one of x and y. Give both or neither.")
     # One vector a slide takes no room, and shows too little to judge what rounding would hide.
     arrays = {"features": storable(features, narrow=recipe.level == "tile")}
-    for name in ("x", "y", "tissue_fraction"):
+    for name in ("x", "y", "tissue_fraction", "sharpness"):
         if (given := getattr(bag, name)) is not None:
             values = np.asarray(given)
             if values.shape != (len(features),) or not np.isfinite(values).all():
@@ -71,7 +71,7 @@ def _checked_arrays(bag: Bag, recipe: Recipe) -> dict[str, np.ndarray]:
                     "Compute it again."
                 )
             coordinate_type = np.float64 if values.dtype.kind == "f" else np.int64
-            arrays[name] = values.astype(np.float32 if name == "tissue_fraction" else coordinate_type)
+            arrays[name] = values.astype(coordinate_type if name in ("x", "y") else np.float32)
     if bag.mask_preview is not None:
         mask = np.asarray(bag.mask_preview)
         if mask.ndim != 2 or not mask.size or mask.dtype not in (np.bool_, np.uint8):

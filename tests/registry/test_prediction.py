@@ -76,9 +76,7 @@ def test_a_patients_slides_are_one_bag(trained, cli, tmp_path):
 
     features = trained.features("toy")
     joined = np.concatenate([features.read(slide).features for slide in ("001.1", "001.2")])
-    trained.store.create("joined", features.recipe).write(
-        "both", replace(features.read("001.1"), features=joined, x=None, y=None, tissue_fraction=None)
-    )
+    trained.store.create("joined", features.recipe).write("both", Bag(joined))
     expected = trained.predict("mark", features="joined").slides["score"].item()
     assert patients["001"]["slides"] == 2 and patients["001"]["score"] == pytest.approx(expected, abs=1e-5)
 

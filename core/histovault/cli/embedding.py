@@ -15,6 +15,7 @@ SlideMppOption = Annotated[float | None, Option(help="The pixel size of slides t
 WeightsOption = Annotated[Path | None, Option(help="Load the encoder's weights from this file or folder.")]
 TrustOption = Annotated[bool, Option("--trust-remote-code", help="Let the encoder run its publisher's code.")]
 DeviceOption = Annotated[str, Option(help="auto, cpu or cuda.")]
+KeepBlurredOption = Annotated[bool, Option("--keep-blurred", help="Use slides that are mostly out of focus.")]
 WorkersOption = Annotated[int | None, Option(help="Local worker processes; 0 works in this one.")]
 
 
@@ -48,6 +49,7 @@ def embed(
     replace: Annotated[
         bool, Option("--replace", help="Overwrite stored slides that came from other files.")
     ] = False,
+    keep_blurred: KeepBlurredOption = False,
     workers: WorkersOption = None,
     scheduler: SchedulerOption = None,
     shard: Annotated[str | None, Option(metavar="I/N", help="Do one of N parts, for a job array.")] = None,

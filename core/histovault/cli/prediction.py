@@ -16,7 +16,14 @@ from histovault.cli.common import (
     print_json,
     print_table,
 )
-from histovault.cli.embedding import DeviceOption, SlideMppOption, TrustOption, WeightsOption, WorkersOption
+from histovault.cli.embedding import (
+    DeviceOption,
+    KeepBlurredOption,
+    SlideMppOption,
+    TrustOption,
+    WeightsOption,
+    WorkersOption,
+)
 from histovault.cli.models import MOST_ROWS, ModelArgument, filled_columns, write_csv
 from histovault.cli.table_options import (
     MissingOption,
@@ -69,6 +76,7 @@ def predict(
     weights: WeightsOption = None,
     trust_remote_code: TrustOption = False,
     tissue_set: TissueSetOption = None,
+    keep_blurred: KeepBlurredOption = False,
     workers: WorkersOption = None,
     scheduler: SchedulerOption = None,
     device: DeviceOption = "auto",
@@ -118,6 +126,7 @@ def heatmap(
     weights: WeightsOption = None,
     trust_remote_code: TrustOption = False,
     tissue_set: TissueSetOption = None,
+    keep_blurred: KeepBlurredOption = False,
     workers: WorkersOption = None,
     scheduler: SchedulerOption = None,
     device: DeviceOption = "auto",
@@ -143,6 +152,7 @@ def _shared(given: dict[str, Any]) -> dict[str, Any]:
     passed = ("features", "slide_mpp", "weights", "trust_remote_code", "workers", "scheduler", "device")
     return {
         **{name: given[name] for name in passed},
+        "keep_blurred": given["keep_blurred"],
         "cohort": list(given["cohort"] or ()) or None,
         "tissue_settings": key_values(given["tissue_set"], "--tissue-set"),
         "table_options": TableOptions(

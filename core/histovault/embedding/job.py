@@ -55,6 +55,7 @@ def embed_slides(
         settings.device,
         settings.precision,
         settings.batch,
+        settings.keep_blurred,
     )
     with _workers(job, settings, len(files)) as client:
         loading = client.submit(tasks.identify, job, key=f"load-{uuid.uuid4().hex}")

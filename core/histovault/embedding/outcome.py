@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from histovault.embedding.blur import focus_doubt
 from histovault_stores.bag import SlideRecord
 
 
@@ -29,6 +30,8 @@ class Outcome(NamedTuple):
         notes = []
         if record.dropped_tiles:
             notes.append(f"{record.dropped_tiles} tiles could not be decoded and were dropped.")
+        if doubt := focus_doubt(record):
+            notes.append(doubt)
         if (
             slide_mpp
             and record.mpp

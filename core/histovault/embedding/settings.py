@@ -46,6 +46,7 @@ class EmbedSettings:
         trust_remote_code: Agree to run code that the encoder's publisher ships.
         slide_mpp: The pixel size of those slides that state none, or an absurd one.
         replace: Let a slide take the place of a stored one that has its id and came from another file.
+        keep_blurred: Store a slide that is mostly out of focus, which would fail.
         shard: `I/N`: do only the I-th of N parts. I may count from 0 or from 1.
         workers: Local worker processes. 0 works in this process, where a debugger reaches.
         scheduler: A Dask scheduler's address or a `Client`, in place of local workers.
@@ -65,6 +66,7 @@ class EmbedSettings:
     trust_remote_code: bool = False
     slide_mpp: float | None = None
     replace: bool = False
+    keep_blurred: bool = False
     shard: str | None = None
     workers: int | None = None
     scheduler: str | Client | None = None

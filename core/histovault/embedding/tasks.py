@@ -42,6 +42,7 @@ class Job:
     device: str
     precision: str
     batch: int | None
+    keep_blurred: bool = False
 
     def outcome(self, slide: str, record: SlideRecord, status: str) -> Outcome:
         return Outcome.of(slide, record, status, self.slide_mpp, self.method.tiling.tile_px)
@@ -85,7 +86,7 @@ def embed_slide(job: Job, target: FeatureSet, file: SlideFile, stored: SlideReco
             )
         tissue_inputs = job.method.tissue_inputs(file.id)
         with open_slide(file, job.slide_mpp) as slide:
-            bag, record = extractor.extract(slide, job.method, _reporter(job, file))
+            bag, record = extractor.extract(slide, job.method, _reporter(job, file), job.keep_blurred)
         if file.stamp() != stamp:
             raise InputError("The file changed while it was read. Run the command again once it is complete.")
         record = replace(

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from histovault.embedding.blur import focus_refusal
 from histovault.embedding.method import settle
 from histovault.embedding.reuse import is_untouched
 from histovault.embedding.settings import EmbedSettings
@@ -31,6 +32,7 @@ RUN_SETTINGS = (
     "trust_remote_code",
     "tissue_settings",
     "replace",
+    "keep_blurred",
     "workers",
     "scheduler",
     "device",
@@ -131,13 +133,21 @@ class Finder:
             self.saved.check_recipe(self.project.store.open(str(self.features)).recipe)
         for name in [self.features] if self.features else [self.saved.features, scratch]:
             if inputs := self._kept(name, files):
-                return inputs
+                return self._in_focus(inputs)
         with self._loading_meanwhile():
-            return self._embed(paths, files, self.features or scratch)
+            return self._in_focus(self._embed(paths, files, self.features or scratch))
+
+    def _in_focus(self, inputs: Inputs) -> Inputs:
+        """A blurred slide fails even if an earlier command was told to keep its features."""
+        if self.settings.get("keep_blurred"):
+            return inputs
+        refusals = {slide: focus_refusal(record.blurred_share) for slide, record in inputs.records.items()}
+        failed = {slide: ("failed", refusal) for slide, refusal in refusals.items() if refusal}
+        return _sort_out(inputs.feature_set, inputs.records, {**inputs.troubles, **failed})
 
     def overlapping(self, file: SlideFile, record: SlideRecord, overlap: float) -> Inputs:
         """A raw slide on a finer grid than the model's, at its record's pixel size. For pictures only."""
-        finder = replace(self, settings={**self.settings, "slide_mpp": record.mpp})
+        finder = replace(self, settings={**self.settings, "slide_mpp": record.mpp, "keep_blurred": True})
         name = f"{self._scratch_name()}-overlap-{overlap:g}"
         return finder._embed([file.path], [file], name, overlap=overlap)
 

@@ -9,6 +9,8 @@ from scipy.fft import dctn
 
 MIN_SHARPNESS = 0.25
 """A tile below this is out of focus. A Gaussian blur of about 1.4 µm leaves so much."""
+FOCUS = np.dtype([("sharpness", np.float32), ("telling", bool)])
+"""What `focus_of` gives, as a row of an array."""
 
 # Finer detail tells more of the scanner and its JPEG than of the focus.
 WORKING_MPP = 1.6
@@ -22,6 +24,8 @@ MIN_NOISE_CYCLES_PER_PX = 0.56
 NOISE_RANGE = (1.0, 9.0)
 MIN_SIDE_PX = 16
 MIN_STAIN_CONTRAST = 0.012
+# A few tiles do not speak for a slide whose others show nothing to judge.
+MIN_JUDGED_SHARE = 0.25
 
 
 def sharpness(pixels: np.ndarray, mpp: float, scan_mpp: float = 0.0) -> float:
@@ -47,16 +51,31 @@ def sharpness(pixels: np.ndarray, mpp: float, scan_mpp: float = 0.0) -> float:
     return gain * math.sqrt(max(fine - noise, 0) / (coarse + noise))
 
 
+def focus_of(pixels: np.ndarray, mpp: float, scan_mpp: float) -> tuple[float, bool]:
+    """A tile's sharpness, and whether it says anything about the focus."""
+    value = sharpness(pixels, mpp, scan_mpp)
+    return value, value >= MIN_SHARPNESS or shows_structure(pixels, mpp, scan_mpp)
+
+
+def blurred_share(focus: np.ndarray, tissue_fraction: np.ndarray) -> float:
+    """The share of the tissue that is out of focus, from the `FOCUS` of each tile."""
+    telling, values = focus["telling"], focus["sharpness"]
+    judged = max(tissue_fraction[telling].sum(), MIN_JUDGED_SHARE * tissue_fraction.sum())
+    return float(tissue_fraction[telling & (values < MIN_SHARPNESS)].sum() / judged) if judged else 0.0
+
+
 def shows_structure(pixels: np.ndarray, mpp: float, scan_mpp: float = 0.0) -> bool:
     """Whether the amount of stain varies. Glass, and one flat colour however it is lit, have no focus."""
     picture, _ = _reduced(pixels, mpp, scan_mpp)
     if min(picture.size) < MIN_SIDE_PX:
         return False
-    density = -np.log((np.asarray(picture.reduce(4), np.float32).reshape(-1, 3) + 1) / 256)
-    colour = density - density.mean(axis=1, keepdims=True)
+    density = -np.log((np.asarray(picture.reduce(4), np.float32) + 1) / 256)
+    colour = density - density.mean(axis=2, keepdims=True)
     # A grey stain has only its density to show.
     stain = colour if np.abs(colour).mean() > MIN_STAIN_CONTRAST else density / 3
-    return bool(stain.std(axis=0).max() > MIN_STAIN_CONTRAST)
+    # A single border between two flat colours is no structure.
+    steps = np.abs(stain[2:, 2:] - stain[:-2, :-2]).max(axis=2)
+    return bool(np.mean(steps > MIN_STAIN_CONTRAST) > 1 / 3)
 
 
 def _reduced(pixels: np.ndarray, mpp: float, scan_mpp: float) -> tuple[Image.Image, float]:
