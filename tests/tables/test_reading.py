@@ -1,10 +1,13 @@
 import csv
 import gzip
 import io
+import zipfile
 
 import numpy as np
 import openpyxl
 import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -217,3 +220,38 @@ def test_written_text_stays_text_and_reads_back(tmp_path):
     lines = (tmp_path / "t.csv").read_text("utf-8-sig").splitlines()
     assert lines[:4] == ["'=name,n,id", "'=1+1,-1.5,a", "'@x,2.0,b", "-2.5,3.0,c"]
     assert cells(read_table(tmp_path / "t.csv"))["=name"] == ["=1+1", "@x", "-2.5", "阳性", None]
+
+
+@pytest.mark.parametrize(
+    ("part", "old", "new"),
+    [
+        ("[Content_Types].xml", b"sheet.main", b"other"),
+        ("xl/workbook.xml", b'r:id="rId1"', b""),
+        ("xl/worksheets/sheet1.xml", b'<c r="A2"', b'<c r="A2" s="99"'),
+        ("xl/worksheets/sheet1.xml", b'<row r="2"', b'<row r="9999999999"'),
+    ],
+)
+def test_a_damaged_workbook_gets_one_message(tmp_path, monkeypatch, part, old, new):
+    monkeypatch.setattr(layout, "MAX_SHEET_ROWS", 1000)
+    pd.DataFrame({"patient": [7]}).to_excel(sound := tmp_path / "sound.xlsx", index=False)
+    with zipfile.ZipFile(sound) as source, zipfile.ZipFile(tmp_path / "t.xlsx", "w") as damaged:
+        for name in source.namelist():
+            content = source.read(name)
+            damaged.writestr(name, content.replace(old, new) if name == part else content)
+    with pytest.raises(InputError, match="no readable workbook"):
+        read_table(tmp_path / "t.xlsx")
+
+
+@pytest.mark.parametrize(
+    ("old", "new"), [(b"first", b"fir\xfft"), (b"numpy_type", b"numpy_tape"), (b"PAR1\x15", b"PAR1\xff")]
+)
+def test_a_damaged_parquet_file_gets_one_message(tmp_path, old, new):
+    table = pa.Table.from_pandas(pd.DataFrame({"patient": ["first", "second"]}))
+    with pyarrow.parquet.ParquetWriter(
+        tmp_path / "t.parquet", table.schema, compression=None, store_schema=False
+    ) as file:
+        file.write(table)
+        file.add_key_value_metadata(table.schema.metadata)
+    (tmp_path / "t.parquet").write_bytes((tmp_path / "t.parquet").read_bytes().replace(old, new))
+    with pytest.raises(InputError, match="no readable Parquet"):
+        read_table(tmp_path / "t.parquet")

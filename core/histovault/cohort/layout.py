@@ -8,9 +8,11 @@ import io
 import itertools
 import logging
 import re
+import warnings
 import zipfile
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -26,6 +28,7 @@ MAX_TEXT_MB = 1_000
 MAX_WORKBOOK_MB = 300
 MAX_COLUMNS = 50_000
 MAX_CELLS = 100_000_000
+MAX_SHEET_ROWS = 1 << 20
 HEAD_ROWS = 100
 DELIMITERS = "\t;|,"
 
@@ -54,6 +57,18 @@ def check_size(source: object, rows: int, columns: int) -> None:
         )
 
 
+@contextmanager
+def parsing(path: Path, kind: str) -> Iterator[None]:
+    """Turn whatever a library raises for a damaged file, which may be any error, into one message."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        cause = " ".join(str(error).split())[:200] or type(error).__name__
+        raise InputError(f"{path} is no readable {kind} ({cause}). Save it again, or as CSV.") from None
+
+
 def read_delimited(path: Path) -> RawTable:
     """A CSV or TSV file, which may be compressed."""
     text = _text_of(path)
@@ -77,23 +92,26 @@ def read_workbook(path: Path, sheet: str | None) -> RawTable:
     """A sheet of an Excel workbook. Default: the first that has a column of ids."""
     import openpyxl
 
-    try:
+    # openpyxl warns of styles and extensions, which hold no cells.
+    with parsing(path, "workbook"), warnings.catch_warnings(action="ignore", category=UserWarning):
         with zipfile.ZipFile(path) as archive:
             if sum(part.file_size for part in archive.infolist()) > MAX_WORKBOOK_MB * 1e6:
                 raise InputError(f"{path} unpacks to over {MAX_WORKBOOK_MB} MB, the limit. Save it as CSV.")
         with path.open("rb") as file:
             book = openpyxl.load_workbook(file, read_only=True, data_only=True)
-            rows = list(_sheet_rows(_chosen_sheet(path, book, sheet)))
-    except InputError:
-        raise
-    except (zipfile.BadZipFile, KeyError, SyntaxError, ValueError, TypeError) as error:
-        raise InputError(
-            f"{path} is no readable workbook ({error}). Save it again as .xlsx or CSV."
-        ) from None
+            rows, width = [], 0
+            for row in _sheet_rows(_chosen_sheet(path, book, sheet)):
+                rows.append(row)
+                width = max(width, len(row))
+                if row:
+                    check_size(path, len(rows), width)
+                if len(rows) > MAX_SHEET_ROWS:
+                    raise ValueError(f"a sheet has over {MAX_SHEET_ROWS:,} rows")
     if not any(map(any, rows)):
         raise InputError(f"{path} is empty. Name a table that has a header and rows.")
-    at, width = _header_position(rows[:HEAD_ROWS]), max(map(len, rows))
-    check_size(path, len(rows), width)
+    while not rows[-1]:
+        rows.pop()
+    at = _header_position(rows[:HEAD_ROWS])
     return _from_rows(path, rows[at] + [""] * (width - len(rows[at])), rows[at + 1 :], at + 2)
 
 

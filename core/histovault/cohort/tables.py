@@ -16,7 +16,7 @@ import pyarrow.compute as pc
 
 from histovault.cohort.cells import NUMBER, TEXT, arrow_text, cleaned, decimal_mark
 from histovault.cohort.columns import ID_NAMES, bare
-from histovault.cohort.layout import RawTable, check_size, read_delimited, read_workbook
+from histovault.cohort.layout import RawTable, check_size, parsing, read_delimited, read_workbook
 from histovault.errors import InputError
 
 TableSource: TypeAlias = str | os.PathLike[str] | pd.DataFrame
@@ -97,12 +97,13 @@ def _from_file(name: str) -> RawTable:
         return read_delimited(path)
     import pyarrow.parquet
 
-    try:
+    with parsing(path, "Parquet file"):
         shape = pyarrow.parquet.read_metadata(path)
         check_size(path, shape.num_rows, shape.num_columns)
-        return _from_frame(pd.read_parquet(path))
-    except pa.ArrowInvalid as error:
-        raise InputError(f"{path} is no readable Parquet file ({error}). Save it again.") from None
+        raw = _from_frame(pd.read_parquet(path))
+        for cells in raw.columns:
+            cells.validate(full=True)  # the reader does not check that text is UTF-8
+        return raw
 
 
 def _from_frame(frame: pd.DataFrame) -> RawTable:
