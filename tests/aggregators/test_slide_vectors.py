@@ -1,19 +1,21 @@
-import sys
-
 import numpy as np
 import pandas as pd
+import psutil
 import pytest
 import torch
 
 from histovault import DamagedError, InputError, Project
 from histovault.cluster import connect
+from histovault_plugins.aggregators import titan as titan_plugin
 from histovault_plugins.aggregators.titan import grid_cells
 from histovault_stores.bag import Bag, SlideRecord
 from histovault_stores.recipe import Recipe
-from support.published import chief_checkpoint, chief_forward, write_titan
+from support import published
+from support.published import chief_checkpoint, chief_forward
 from support.registries import ready_project
 from support.slides import TOY, tissue, write_svs
 
+titan, hub_cache = published.titan, published.hub_cache
 QUICKLY = {"target": "label", "folds": 2, "audit": False}
 SMALL_CHIEF = {"aggregator": "chief", "settings": {"epochs": 1, "hidden": 8, "attention_hidden": 4}}
 
@@ -35,17 +37,6 @@ def vector(project, name, slide):
 @pytest.fixture
 def project(tmp_path):
     return Project(ready_project(tmp_path / "vault"))
-
-
-@pytest.fixture
-def titan(tmp_path, monkeypatch):
-    modules = pytest.importorskip("transformers.dynamic_module_utils")
-    monkeypatch.setattr(modules, "HF_MODULES_CACHE", str(tmp_path / "modules"))
-    monkeypatch.setenv("STAND_IN_RAN", str(tmp_path / "ran"))
-    monkeypatch.syspath_prepend(tmp_path)
-    yield write_titan(tmp_path / "titan")
-    for name in [name for name in sys.modules if name.startswith("transformers_modules")]:
-        del sys.modules[name]
 
 
 def test_a_published_chief_gives_the_attention_weighted_mean(project, cli, tmp_path):
@@ -121,6 +112,37 @@ def test_titan_gets_one_slide_at_a_time_on_its_grid_and_feeds_the_linear_model(p
     assert "--slide-mpp" in slides["reason"]["s5"]
     assert "s5" not in project.store.open("tiles-titan")
     assert "most_tiles" in slides["reason"]["s31"]
+
+
+def test_a_slide_that_titan_has_no_memory_for_fails_alone(project, titan, monkeypatch):
+    fill(project)
+    x, y = np.indices((100, 30)).reshape(2, -1) * 2031
+    project.store.open("tiles").write("large", Bag(np.ones((3000, 768)), x, y), SlideRecord(mpp=0.25))
+    monkeypatch.setattr("distributed.system.memory_limit", lambda: psutil.Process().memory_info().rss + 10**9)
+    slides = project.aggregate(
+        "tiles", aggregator="titan", settings={"source": str(titan)}, trust_remote_code=True
+    )
+    assert slides["status"].tolist() == ["failed", "written", "written", "written"]
+    assert "needs 1.2 GB for the slide's 3,000 tiles, and 1.0 GB are free" in slides["reason"][0]
+
+
+@pytest.mark.parametrize("device", ["processor", "gpu"])
+def test_a_slide_that_runs_out_of_memory_fails_alone(project, titan, monkeypatch, device):
+    def cells(points_um):
+        if len(points_um) == 1:
+            if device == "gpu":
+                raise torch.OutOfMemoryError
+            torch.empty(1 << 55)
+        return grid_cells(points_um)
+
+    fill(project)
+    project.store.open("tiles").write("large", Bag(np.ones((1, 768)), [0], [0]), SlideRecord(mpp=0.25))
+    monkeypatch.setattr(titan_plugin, "grid_cells", cells)
+    slides = project.aggregate(
+        "tiles", aggregator="titan", settings={"source": str(titan)}, trust_remote_code=True
+    )
+    assert slides["status"].tolist() == ["failed", "written", "written", "written"]
+    assert "ran out of memory" in slides["reason"][0]
 
 
 def test_the_titan_stand_in_passes_the_checks(titan):

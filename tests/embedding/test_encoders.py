@@ -1,5 +1,6 @@
 """Where published weights cannot be had, the architecture and its loading are tested with random ones."""
 
+import json
 import re
 from dataclasses import replace
 
@@ -24,9 +25,14 @@ from histovault.plugin.catalogue import Catalogue
 from histovault_plugins.encoders import weights
 from histovault_plugins.encoders.networks import Pooled, untrained
 from histovault_plugins.encoders.specs import ENCODERS
+from histovault_stores.bag import Bag
+from histovault_stores.recipe import Recipe
+from support import published
+from support.published import put_in_cache
 from support.slides import tissue, toy_encoder, write_svs
 
 encoder = Catalogue().encoder
+titan, hub_cache = published.titan, published.hub_cache
 
 
 def cosines(ours, theirs):
@@ -169,49 +175,71 @@ def test_transformers_models_load_from_a_folder(tmp_path, name, family):
     assert cosines(Engine(spec, tmp_path).embed(tiles), expected).min() > 0.999
 
 
-STAND_IN = """
-import torch, transformers
-
-class Config(transformers.PretrainedConfig):
-    model_type = "stand-in"
-
-class Model(transformers.PreTrainedModel):
-    config_class = Config
-
-    def __init__(self, config):
-        super().__init__(config)
-        self.tiles = torch.nn.Conv2d(3, 768, 1)
-        self.post_init()
-
-    def return_conch(self):
-        return torch.nn.Sequential(torch.nn.AvgPool2d(448), self.tiles, torch.nn.Flatten()), None
-"""
-
-
-def test_remote_code_runs_only_with_consent(tmp_path, cli, monkeypatch):
-    pytest.importorskip("transformers")
-    monkeypatch.setenv("HF_MODULES_CACHE", str(tmp_path / "modules"))
-    (folder := tmp_path / "titan").mkdir()
-    (folder / "code.py").write_text(STAND_IN)
-    (folder / "config.json").write_text(
-        '{"model_type": "stand-in", "auto_map": {"AutoConfig": "code.Config", "AutoModel": "code.Model"}}'
-    )
-    save_file(
-        {"tiles.weight": torch.ones(768, 3, 1, 1), "tiles.bias": torch.ones(768)},
-        folder / "model.safetensors",
-    )
+def test_conch_runs_offline_from_a_folder_and_only_with_consent(tmp_path, cli, titan):
     command = (
         "embed",
         write_svs(tmp_path / "s.svs"),
         "--encoder",
         "conch-v1.5",
         "--weights",
-        folder,
+        titan,
         "--json",
     )
     refused = cli(*command)
     assert (refused.status, "--trust-remote-code" in refused.err) == (2, True)
+    assert not (tmp_path / "ran").exists()
     assert cli(*command, "--trust-remote-code", "--workers", 0).json["slides"][0]["tiles"] == 4
+
+
+def test_the_titan_stand_in_defeats_from_pretrained_as_the_real_code_does(titan, hub_cache):
+    from transformers import AutoModel
+
+    put_in_cache(titan, "MahmoodLab/TITAN", hub_cache)
+    with pytest.raises((AttributeError, RuntimeError), match=r"all_tied_weights_keys|meta tensor"):
+        AutoModel.from_pretrained("MahmoodLab/TITAN", trust_remote_code=True)
+
+
+def test_conch_takes_its_weights_from_the_folder_or_else_from_the_cache(titan, hub_cache, tmp_path):
+    def first_numbers(weights):
+        return (
+            encoder("conch-v1.5").build(EncoderRequest(weights))(torch.ones(1, 3, 448, 448))[0, :3].tolist()
+        )
+
+    with pytest.raises(InputError, match=r"hf auth login.*--weights FOLDER"):
+        first_numbers(None)
+    put_in_cache(published.write_titan(tmp_path / "downloaded"), "MahmoodLab/TITAN", hub_cache)
+    own = titan / "conch_v1_5_pytorch_model.bin"
+    torch.save({name: tensor + 5 for name, tensor in torch.load(own).items()}, own)
+    assert first_numbers(titan) == first_numbers(own) == [20, 21, 22]
+    assert first_numbers(None) == [0, 1, 2]
+    own.unlink()
+    with pytest.raises(InputError, match=f"lacks {own.name}"):
+        first_numbers(titan)
+    save_file({"other": torch.ones(1)}, titan / "model.safetensors")
+    with pytest.raises(InputError, match="missing, such as scale"):
+        first_numbers(titan)
+
+
+@pytest.mark.parametrize(("stated", "arguments"), [(96, {}), (224, {"img_size": 96})])
+def test_a_hub_model_is_built_for_the_size_that_its_config_states(tmp_path, hub_cache, stated, arguments):
+    (folder := tmp_path / "model").mkdir()
+    network = timm.create_model("vit_tiny_patch16_224", img_size=96, depth=1, num_classes=0).eval()
+    save_file(network.state_dict(), folder / "model.safetensors")
+    facts = {"input_size": [3, stated, stated], "fixed_input_size": True, "mean": [0.5] * 3, "std": [0.5] * 3}
+    config = {"architecture": "vit_tiny_patch16_224", "model_args": {"depth": 1, **arguments}}
+    (folder / "config.json").write_text(json.dumps({**config, "pretrained_cfg": facts}))
+    put_in_cache(folder, "lab/model", hub_cache)
+    spec, pixels = encoder("timm:hf-hub:lab/model"), torch.randn(1, 3, 96, 96)
+    assert spec.preprocessing.input_px == 96
+    assert torch.equal(spec.build(EncoderRequest()).eval()(pixels), network(pixels))
+
+
+def test_a_set_with_the_earlier_wording_of_ctranspaths_licence_is_extended(tmp_path):
+    spec = encoder("ctranspath")
+    assert spec.licence == "GPL-3.0, non-commercial academic use"
+    store, recipe = Project(tmp_path).store, Recipe(width=768, encoder=spec.name, licence="GPL-3.0")
+    store.create("f", recipe).write("s", Bag(np.ones((1, 768))))
+    assert "s" in store.create("f", replace(recipe, licence=spec.licence))
 
 
 def test_weights_that_do_not_fit_or_hold_code_are_refused(tmp_path):

@@ -94,7 +94,19 @@ def _tried(
 
     @torch.no_grad()
     def encode(bag: Tiles) -> np.ndarray:
-        if (vectors := run(bag)) is None:
+        try:
+            vectors = run(bag)
+        except (MemoryError, RuntimeError) as error:
+            # On a processor, torch says it in a plain RuntimeError.
+            if not (
+                isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in str(error)
+            ):
+                raise
+            raise InputError(
+                f"'{spec.name}' ran out of memory on the slide's {len(bag.features):,} tiles. "
+                "Run the same command where there is more."
+            ) from None
+        if vectors is None:
             raise _no_embedding(spec.name)
         return vectors[0].float().cpu().numpy()
 

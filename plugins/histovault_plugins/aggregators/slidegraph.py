@@ -31,7 +31,9 @@ class EdgeConv(nn.Module):
 def _strongest(values: Tensor, neighbours: Tensor, starts: Tensor) -> Tensor:
     """For each tile and column, the largest value among its neighbours."""
     if values.is_cuda:
-        return functional.embedding_bag(neighbours, values, starts, mode="max")
+        # Its backward kernel lacks bfloat16, and autocast does not widen it.
+        wide = values.to(torch.promote_types(values.dtype, torch.float32))
+        return functional.embedding_bag(neighbours, wide, starts, mode="max").to(values.dtype)
     # On a processor the sparse product is vectorised, and several times faster. GPUs lack it.
     rows = functional.pad(starts, (0, 1), value=len(neighbours))
     with warnings.catch_warnings(action="ignore"):  # torch calls its sparse layout a beta

@@ -3,14 +3,20 @@
 from collections.abc import Mapping
 from typing import Any
 
+import psutil
 import torch
 from torch import Tensor, nn
 
 from histovault.plugin import Bags, InputError, ModelShape
+from histovault_plugins.encoders.titan_code import load_titan
 
 WIDTH = 768
 GRID_PX = 512
 """TITAN reads positions only in steps between tiles, so any length will do for one step."""
+BYTES_PER_PAIR = 124
+"""For each pair of tiles TITAN holds offsets, distances and two copies of twelve heads' bias, on the host."""
+BYTES_PER_CELL = 6 * WIDTH * 4
+"""It also embeds every cell of the rectangle around the tiles, glass included."""
 
 
 class Titan(nn.Module):
@@ -24,7 +30,7 @@ class Titan(nn.Module):
                 "Embed the slides with --encoder conch-v1.5."
             )
         self.most_tiles = settings["most_tiles"]
-        self.model = _load(settings["source"], settings["revision"])
+        self.model = load_titan(settings["source"], settings["revision"])
 
     def forward(self, bags: Bags) -> Tensor:
         assert bags.coords_um is not None
@@ -33,8 +39,16 @@ class Titan(nn.Module):
                 f"The slide has {bags.features.shape[1]:,} tiles; TITAN's memory grows with their square. "
                 f"If the machine can hold that, raise the setting most_tiles from {self.most_tiles:,}."
             )
-        cells = grid_cells(bags.coords_um[0])[None]
-        return self.model.encode_slide_from_patch_features(bags.features, cells * GRID_PX, GRID_PX)
+        cells = grid_cells(bags.coords_um[0])
+        # Past the memory, the kernel would end the whole run and raise nothing.
+        columns, rows = (cells.amax(0) + 1).tolist()
+        needed = BYTES_PER_PAIR * len(cells) ** 2 + BYTES_PER_CELL * columns * rows
+        if needed > (free := free_bytes()):
+            raise InputError(
+                f"TITAN needs {needed / 1e9:,.1f} GB for the slide's {len(cells):,} tiles, and "
+                f"{free / 1e9:,.1f} GB are free. Run the same command on a machine with more memory."
+            )
+        return self.model.encode_slide_from_patch_features(bags.features, cells[None] * GRID_PX, GRID_PX)
 
 
 def grid_cells(points_um: Tensor) -> Tensor:
@@ -50,17 +64,8 @@ def grid_cells(points_um: Tensor) -> Tensor:
     return (points / nearest.quantile(0.5, interpolation="lower").item() + 0.05).floor().long()
 
 
-def _load(source: str, revision: str) -> Any:
-    try:
-        from transformers import AutoModel
+def free_bytes() -> int:
+    """The memory that this process can still take, which a container or a scheduler may limit."""
+    from distributed.system import memory_limit
 
-        return AutoModel.from_pretrained(source, revision=revision, trust_remote_code=True)
-    except ImportError as error:
-        raise InputError(
-            f"TITAN lacks a library ({error}). pip install 'histovault[transformers]'."
-        ) from None
-    except (OSError, ValueError) as error:
-        raise InputError(
-            f"TITAN did not load from {source} ({str(error).splitlines()[0]}). Its weights are gated: accept "
-            "the terms on its Hugging Face page and run `hf auth login`, or add --set source=FOLDER."
-        ) from None
+    return min(psutil.virtual_memory().available, memory_limit() - psutil.Process().memory_info().rss)

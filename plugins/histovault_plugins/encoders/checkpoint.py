@@ -21,7 +21,7 @@ class Checkpoint:
     Attributes:
         library: What defines the network.
         repository: Its name on the Hugging Face hub.
-        architecture: The library's name for the network.
+        architecture: The library's name for the network. Without one, the repository's config states it.
         arguments: For the library's constructor. `swiglu` stands for the packed SwiGLU feed-forward block.
         pooling: The network's `own` output, the `mean` of its last feature map, its `class` token, or that
             token followed by the mean of the patch tokens.

@@ -15,9 +15,18 @@ from histovault.plugin import InputError
 from histovault.plugin.tensors import read_tensors
 from histovault_plugins.encoders.checkpoint import Checkpoint, Pooling
 from histovault_plugins.encoders.ctranspath import ConvolutionalStem
-from histovault_plugins.encoders.weights import downloading, hub_file, load_whole, local_file, misfit
+from histovault_plugins.encoders.titan_code import load_titan
+from histovault_plugins.encoders.weights import (
+    FILE_NAMES,
+    downloading,
+    hub_file,
+    load_whole,
+    local_file,
+    misfit,
+)
 
 CLASSIFIER_KEYS = ("fc.", "head.", "head_dist.", "classifier.", "mask_token")
+CONCH_FILE = "conch_v1_5_pytorch_model.bin"
 
 
 class Pooled(nn.Module):
@@ -77,32 +86,36 @@ def untrained(checkpoint: Checkpoint) -> nn.Module:
         arguments |= {"mlp_layer": SwiGLUPacked, "act_layer": nn.SiLU}
     if checkpoint.library == "ctranspath":
         arguments["embed_layer"] = ConvolutionalStem
-    return timm.create_model(checkpoint.architecture, **{**arguments, "num_classes": 0})
+    # Without an architecture, timm reads the repository's config as it would on the hub.
+    name = checkpoint.architecture or (
+        f"local-dir:{hub_file(checkpoint.repository, checkpoint.revision, ('config.json',)).parent}"
+    )
+    return timm.create_model(name, **{**arguments, "num_classes": 0})
 
 
 def _from_transformers(checkpoint: Checkpoint, weights: Path | None) -> nn.Module:
     try:
         from transformers import AutoModel
     except ImportError:
-        raise InputError("This encoder needs transformers. Run: pip install transformers einops") from None
-    folder = (
-        weights.parent if weights and weights.name in ("model.safetensors", "pytorch_model.bin") else weights
-    )
+        raise InputError(
+            "This encoder needs transformers. Run: pip install 'histovault[transformers]'"
+        ) from None
+    folder = weights.parent if weights and weights.name in (*FILE_NAMES, CONCH_FILE) else weights
     if folder and not (folder / "config.json").is_file():
         raise InputError(
             f"This encoder needs the folder of {checkpoint.repository}, with config.json, as --weights."
         )
-    # The host builds `conch` only after the user has agreed to remote code.
-    options = {"trust_remote_code": checkpoint.library == "conch", "revision": checkpoint.revision}
     source, loaded = str(folder or checkpoint.repository), None
+    if checkpoint.library == "conch":
+        # The host builds it only after the user has agreed to remote code.
+        return load_titan(source, checkpoint.revision, conch=True)
+    options = {"trust_remote_code": False, "revision": checkpoint.revision}
     with suppress(OSError):
         loaded = AutoModel.from_pretrained(source, local_files_only=True, output_loading_info=True, **options)
     with downloading(checkpoint.repository):
         network, facts = loaded or AutoModel.from_pretrained(source, output_loading_info=True, **options)
         if missing := [key for key in facts["missing_keys"] if not key.startswith("pooler.")]:
             raise misfit(source, f"{len(missing)} tensors are missing, such as {missing[0]}")
-        if checkpoint.library == "conch":
-            return network.return_conch()[0]
     # The pooler is never used, and its random start would change the digest of the weights.
     network.pooler = None
     return network

@@ -86,7 +86,7 @@ ENCODERS = [
         ),
         768,
         mpp=1.0,
-        licence="GPL-3.0",
+        licence="GPL-3.0, non-commercial academic use",
     ),
     _encoder(
         "uni",

@@ -20,13 +20,19 @@ def member(name: str) -> EncoderSpec:
         raise InputError(
             f"{name} does not state its mean, std and input size. Give them in an encoder plugin."
         )
+    channels, height, width = facts["input_size"]
+    if channels != 3 or (height != width and facts.get("fixed_input_size")):
+        raise InputError(
+            f"{name} takes {height} × {width} pixels of {channels} channels, and tiles are square and RGB. "
+            "Choose another model, or adapt it in an encoder plugin."
+        )
     return EncoderSpec(
         name=name,
         build=checkpoint,
         preprocessing=Preprocessing(
             mean=tuple(facts["mean"]),
             std=tuple(facts["std"]),
-            input_px=facts["input_size"][-1],
+            input_px=width,
             interpolation="bilinear" if facts.get("interpolation") == "bilinear" else "bicubic",
         ),
         source=checkpoint.source,
@@ -44,9 +50,8 @@ def _listed(name: str) -> tuple[Checkpoint, dict[str, Any]]:
         near = difflib.get_close_matches(name, timm.list_pretrained(), n=3)
         hint = f"Did you mean {', '.join(near)}?" if near else "timm.list_pretrained() gives the names."
         raise InputError(f"timm has no pretrained model '{name}'. {hint}")
-    classifier = config.classifier or ()
-    unused = tuple(f"{key}." for key in ([classifier] if isinstance(classifier, str) else classifier))
-    return Checkpoint("timm", config.hf_hub_id, name, pooling="own", unused=unused), config.to_dict()
+    facts = config.to_dict()
+    return Checkpoint("timm", config.hf_hub_id, name, pooling="own", unused=_classifier_keys(facts)), facts
 
 
 def _from_hub(location: str) -> tuple[Checkpoint, dict[str, Any]]:
@@ -54,7 +59,15 @@ def _from_hub(location: str) -> tuple[Checkpoint, dict[str, Any]]:
     config = json.loads(hub_file(repository, revision or None, ("config.json",)).read_bytes())
     if not timm.is_model(config.get("architecture", "")):
         raise InputError(f"{repository} names no timm architecture. Describe it in an encoder plugin.")
-    checkpoint = Checkpoint(
-        "timm", repository, config["architecture"], config.get("model_args", {}), "own", revision or None
-    )
-    return checkpoint, config.get("pretrained_cfg", config)
+    facts = config.get("pretrained_cfg", config)
+    # Where both state a size, timm builds the network for that of the arguments.
+    size = (config.get("model_args") or {}).get("img_size")
+    if size and facts.get("fixed_input_size"):
+        facts["input_size"] = [3, *(size if isinstance(size, list) else [size, size])]
+    unused = _classifier_keys(facts)
+    return Checkpoint("timm", repository, pooling="own", revision=revision or None, unused=unused), facts
+
+
+def _classifier_keys(facts: dict[str, Any]) -> tuple[str, ...]:
+    classifier = facts.get("classifier") or ()
+    return tuple(f"{key}." for key in ([classifier] if isinstance(classifier, str) else classifier))
