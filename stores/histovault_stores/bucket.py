@@ -5,6 +5,7 @@ names this subgroup. Two writers share no file but the record, so the later one 
 """
 
 import json
+import random
 import secrets
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -15,6 +16,8 @@ import fsspec
 
 from histovault_stores.backend import ABANDONED_AFTER_S, DESCRIPTION, RECORD, SLIDES, STAGING, Files
 from histovault_stores.errors import StoreError
+
+CONFLICT_WAITS_S = tuple(0.05 * 2**attempt for attempt in range(8))
 
 
 @dataclass(frozen=True)
@@ -69,13 +72,26 @@ class Bucket:
         return []
 
     def put(self, path: str, content: bytes) -> None:
-        with self._connected() as files:
-            files.pipe_file(f"{self.url}/{path}", content)
+        self._put(path, content, "overwrite")
 
     def create(self, path: str, content: bytes) -> None:
         # Some servers ignore the condition. Each record names its recipe, so recipes still cannot mix unseen.
-        with self._connected() as files, suppress(FileExistsError):
-            files.pipe_file(f"{self.url}/{path}", content, mode="create")
+        self._put(path, content, "create")
+
+    def _put(self, path: str, content: bytes, mode: str) -> None:
+        """Put one object, which another job may be putting at the same moment."""
+        for wait_s in CONFLICT_WAITS_S:
+            with self._connected() as files:
+                try:
+                    files.pipe_file(f"{self.url}/{path}", content, mode=mode)
+                    return
+                except OSError as error:
+                    if not _is_conflict(error):
+                        raise
+            if mode == "create" and self.read(path) is not None:
+                return
+            time.sleep(wait_s * random.uniform(0.5, 1.5))
+        raise StoreError(f"Other jobs keep writing {self.url}/{path}. Run the command again.")
 
     def delete(self, path: str) -> None:
         with self._connected() as files, suppress(FileNotFoundError):
@@ -123,3 +139,12 @@ class Bucket:
         with suppress(ValueError, KeyError):
             return json.loads(self.read(f"{SLIDES}/{folder}/{RECORD}") or b"")["attributes"]["subgroup"]
         return ""
+
+
+def _is_conflict(error: OSError) -> bool:
+    """Servers name a lost race in many ways, but all answer 409 or 412."""
+    response = getattr(error.__cause__, "response", {})
+    status = response.get("ResponseMetadata", {}).get("HTTPStatusCode")
+    code = response.get("Error", {}).get("Code")
+    named = code in ("ConditionalRequestConflict", "OperationAborted", "PreconditionFailed")
+    return status in (409, 412) or named or isinstance(error, FileExistsError)

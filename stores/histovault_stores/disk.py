@@ -17,6 +17,8 @@ from histovault_stores.backend import ABANDONED_AFTER_S, RECORD, SLIDES, STAGING
 
 _LOST = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.EIO, errno.EBADMSG, errno.ESTALE)
 _TAKEN = (errno.ENOTEMPTY, errno.EEXIST)
+_NO_FOLDER_FLUSH = (errno.EACCES, errno.EINVAL, errno.EBADF, errno.ENOTSUP)
+IN_USE_WAITS_S = tuple(0.01 * 2**attempt for attempt in range(9))
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,7 @@ class Disk:
         target.parent.mkdir(exist_ok=True)
         with _scratch(Path(self.url, STAGING)) as scratch:
             (scratch / "file").write_bytes(content)
-            (scratch / "file").replace(target)
+            _move(os.replace, scratch / "file", target)
 
     def create(self, path: str, content: bytes) -> None:
         target = Path(self.url)
@@ -60,7 +62,7 @@ class Disk:
         with _scratch(target.parent) as scratch:
             _write_flushed(scratch, {path: [content]})
             _rename_if_free(scratch, target)
-        _flush(target.parent)
+        _flush_folder(target.parent)
 
     def delete(self, path: str) -> None:
         _discard(Path(self.url, path))
@@ -75,12 +77,12 @@ class Disk:
                 # No portable call swaps two folders, so an older result steps aside first.
                 while not _rename_if_free(scratch, target):
                     with suppress(FileNotFoundError):
-                        older.append(target.rename(staging / _scratch_name()))
+                        older.append(_move(os.rename, target, staging / _scratch_name()))
             except BaseException:
                 if older:
                     _rename_if_free(older[-1], target)
                 raise
-        _flush(target.parent)
+        _flush_folder(target.parent)
         for result in older:
             shutil.rmtree(result, ignore_errors=True)
 
@@ -148,14 +150,28 @@ def _discard(path: Path) -> None:
     """Remove in one step, so that nobody reads, or publishes, half a folder."""
     with suppress(FileNotFoundError):
         if path.is_dir():
-            shutil.rmtree(path.rename(path.with_name(_scratch_name())), ignore_errors=True)
+            shutil.rmtree(_move(os.rename, path, path.with_name(_scratch_name())), ignore_errors=True)
         else:
             path.unlink()
 
 
+def _move(rename: Callable[[Path, Path], None], source: Path, target: Path) -> Path:
+    """Windows moves nothing in which a reader or a virus scanner has a file open, so wait for them."""
+    for wait_s in IN_USE_WAITS_S:
+        try:
+            rename(source, target)
+            return target
+        except PermissionError as error:
+            if not hasattr(error, "winerror"):
+                raise
+        time.sleep(wait_s)
+    rename(source, target)
+    return target
+
+
 def _rename_if_free(source: Path, target: Path) -> bool:
     try:
-        source.rename(target)
+        _move(os.rename, source, target)
     except OSError as error:
         if error.errno not in _TAKEN:
             raise
@@ -171,12 +187,23 @@ def _write_flushed(root: Path, files: Files) -> None:
     for path, pieces in files.items():
         with open(f"{root}/{path}", "wb") as file:  # noqa: PTH123
             file.writelines(pieces)
-    for path in (*files, *folders, ""):
-        _flush(f"{root}/{path}")
+    for path in files:
+        _flush(f"{root}/{path}", os.O_WRONLY)  # Windows flushes only what is open for writing
+    for folder in (*folders, ""):
+        _flush_folder(f"{root}/{folder}")
 
 
-def _flush(path: Path | str) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
+def _flush_folder(path: Path | str) -> None:
+    """Windows cannot open a folder, and some network file systems cannot flush one."""
+    try:
+        _flush(path, os.O_RDONLY)
+    except OSError as error:
+        if error.errno not in _NO_FOLDER_FLUSH:
+            raise
+
+
+def _flush(path: Path | str, access: int) -> None:
+    descriptor = os.open(path, access)
     try:
         os.fsync(descriptor)
     finally:

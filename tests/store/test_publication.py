@@ -210,3 +210,62 @@ def test_a_set_can_be_copied_between_disk_and_s3(local, bucket, tmp_path):
     s3.get(f"{bucket}/copied/set", str(tmp_path / "back" / "set"), recursive=True)
     back = FeatureStore(tmp_path / "back").open("set")
     assert same_bag(back.read("a"), bag(seed=1)) and same_bag(back.read("b"), bag(seed=3))
+
+
+@pytest.mark.parametrize(
+    ("status", "code", "rival_wins"),
+    [
+        (409, "ConditionalRequestConflict", False),
+        (409, "OperationAborted", True),
+        (412, "PreconditionFailed", True),
+    ],
+)
+def test_a_lost_race_for_a_new_s3_set_is_no_error(bucket, monkeypatch, status, code, rival_wins):
+    import s3fs
+    from botocore.exceptions import ClientError
+
+    put, conflicts = s3fs.S3FileSystem._call_s3, iter(range(2))
+
+    async def racing(self, method, *arguments, **options):
+        if "IfNoneMatch" not in options or next(conflicts, None) is None:
+            return await put(self, method, *arguments, **options)
+        if rival_wins:
+            await put(self, method, *arguments, **options)
+        answer = {"Error": {"Code": code}, "ResponseMetadata": {"HTTPStatusCode": status}}
+        raise s3fs.errors.translate_boto_error(ClientError(answer, "PutObject"))
+
+    monkeypatch.setattr(s3fs.S3FileSystem, "_call_s3", racing)
+    assert FeatureStore(f"{bucket}/{code}").create("set", RECIPE).recipe == RECIPE
+    assert next(conflicts, None) == (1 if rival_wins else None)
+
+
+def test_a_set_can_be_kept_under_the_rules_of_windows(tmp_path, monkeypatch):
+    real_open, real_fsync, real_rename, flushed, renames = os.open, os.fsync, os.rename, [], itertools.count()
+
+    def open_no_folder(path, *arguments, **options):
+        if Path(path).is_dir():
+            raise PermissionError(errno.EACCES, "Permission denied")
+        return real_open(path, *arguments, **options)
+
+    def flush_only_for_writers(descriptor):
+        os.write(descriptor, b"")
+        flushed.append(real_fsync(descriptor))
+
+    def rename_once_closed(source, target):
+        if Path(target).exists():
+            raise FileExistsError(errno.EEXIST, "Cannot create a file when that file already exists")
+        if next(renames) % 2 == 0:
+            in_use = PermissionError(errno.EACCES, "Access is denied")
+            in_use.winerror = 5
+            raise in_use
+        real_rename(source, target)
+
+    monkeypatch.setattr(os, "open", open_no_folder)
+    monkeypatch.setattr(os, "fsync", flush_only_for_writers)
+    monkeypatch.setattr(os, "rename", rename_once_closed)
+    features = FeatureStore(tmp_path).create("set", RECIPE)
+    features.write("s", bag(seed=1))
+    features.write("s", bag(seed=2))
+    assert same_bag(features.read("s"), bag(seed=2)) and len(flushed) > 20
+    features.discard("s")
+    assert features.slides() == []
