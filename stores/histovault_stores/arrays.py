@@ -9,6 +9,7 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +19,7 @@ import numpy as np
 from histovault_stores.backend import Backend, Files
 from histovault_stores.errors import DamagedError
 from histovault_stores.precision import all_finite
+from histovault_stores.sealed import MAX_NUMBER
 
 CHUNK_BYTES = 8 << 20
 CHECKSUM_BYTES = 4
@@ -79,6 +81,21 @@ class StoredArray:
     metadata_crc32c: int
     chunk_crc32c: Sequence[int]
 
+    @classmethod
+    def of_entry(cls, backend: Backend, group: str, name: str, entry: Any) -> StoredArray:
+        """The array that an entry in a slide's record describes."""
+        with suppress(TypeError):
+            array = cls(backend, group, name, **entry)
+            if (
+                all(type(size) is int and 0 <= size < MAX_NUMBER for size in (*array.shape, array.chunk_rows))
+                and len(array.shape) == len(DIMENSIONS[name])
+                and array.chunk_rows
+                and isinstance(array.chunk_crc32c, list)
+                and len(array.chunk_crc32c) == math.ceil(array.shape[0] / array.chunk_rows)
+            ):
+                return array
+        raise DamagedError(f"its record has an impossible entry for the array {name}")
+
     def check_metadata(self) -> None:
         """Make sure that other readers of Zarr see what was written."""
         key = f"{self.name}/zarr.json"
@@ -87,6 +104,10 @@ class StoredArray:
             raise DamagedError(f"{key} is missing or unreadable")
         if google_crc32c.value(content) != self.metadata_crc32c:
             raise DamagedError(f"{key} fails its checksum")
+        own = json.loads(content)
+        chunk_rows = own["chunk_grid"]["configuration"]["chunk_shape"][0]
+        if (own["data_type"], own["shape"], chunk_rows) != (self.dtype, self.shape, self.chunk_rows):
+            raise DamagedError(f"{key} and the slide's record describe different arrays")
 
     def read(self, chunks: range | None = None) -> np.ndarray:
         """The rows of these consecutive chunks. Default: all."""

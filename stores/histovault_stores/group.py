@@ -2,22 +2,31 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import xxhash
 
-from histovault_stores.arrays import StoredArray, encode_array
+from histovault_stores.arrays import DIMENSIONS, StoredArray, encode_array
 from histovault_stores.backend import RECORD, Backend, Files
 from histovault_stores.bag import Bag, SlideRecord
 from histovault_stores.errors import DamagedError, StoreError
 from histovault_stores.precision import storable
 from histovault_stores.recipe import Recipe
-from histovault_stores.sealed import seal, unseal
+from histovault_stores.sealed import check_members, schema_of, seal, unseal
 
-_FACTS = frozenset(fact.name for fact in fields(SlideRecord))
+_FACTS = schema_of(SlideRecord)
+_SCHEMA = {**_FACTS, "tiles": (int,), "slide": (str,), "subgroup": (str,), "arrays": (dict,)}
+_REQUIRED = ("slide", "recipe_digest", "tiles", "dtype", "has_coordinates", "arrays", "coordinate_unit")
+_SUBGROUP = re.compile(r"[\w-]{0,180}", re.ASCII)
+
+
+def digest_of(features: np.ndarray) -> str:
+    """The hash of a slide's vectors, as they are stored."""
+    return xxhash.xxh3_128_hexdigest(np.ascontiguousarray(features).data)
 
 
 def encode_group(
@@ -29,7 +38,7 @@ def encode_group(
     record = replace(
         record,
         tiles=len(features),
-        features_digest=xxhash.xxh3_128_hexdigest(features.data) if len(features) else None,
+        features_digest=digest_of(features) if len(features) else None,
         dtype=features.dtype.name,
         has_coordinates="x" in arrays,
         damage=None,
@@ -44,7 +53,26 @@ def encode_group(
         known = {name: value for name, value in facts.items() if value is not None}
         return seal({**known, "arrays": entries}, zarr_format=3, node_type="group")
 
+    _attributes(group_file(None), "Its record")  # what could not be read is not written
     return record, files, group_file
+
+
+def _attributes(content: bytes, what: str) -> dict[str, Any]:
+    attributes = unseal(content, what)
+    check_members(attributes, _SCHEMA, _REQUIRED, what)
+    arrays, tiles = attributes["arrays"], attributes["tiles"]
+    sound = {
+        "arrays": "features" in arrays
+        and ("x" in arrays) == ("y" in arrays) == attributes["has_coordinates"],
+        "tiles": tiles == 0 or (tiles > 0 and attributes.get("features_digest")),
+        "dtype": attributes["dtype"] in ("float16", "float32"),
+        "coordinate_unit": attributes["coordinate_unit"] in ("px", "um"),
+        "subgroup": _SUBGROUP.fullmatch(attributes.get("subgroup") or ""),
+    }
+    for name, is_sound in sound.items():
+        if not is_sound:
+            raise DamagedError(f"{what} has an impossible '{name}'")
+    return attributes
 
 
 def _checked_arrays(bag: Bag, recipe: Recipe) -> dict[str, np.ndarray]:
@@ -94,7 +122,7 @@ class Group:
         """The group in a folder, from the content of its own file."""
         if content is None:
             raise DamagedError(f"its record {RECORD} is missing or unreadable")
-        return cls(backend, folder, content, unseal(content, f"its record {RECORD}"))
+        return cls(backend, folder, content, _attributes(content, f"its record {RECORD}"))
 
     @property
     def record(self) -> SlideRecord:
@@ -110,8 +138,15 @@ class Group:
         """The arrays, unread."""
         if self.path != self.folder and self.backend.read(f"{self.path}/{RECORD}") != self.content:
             raise DamagedError(f"the copy of its record in {self.path} is missing or changed")
-        entries = self.attributes["arrays"].items()
-        return {name: StoredArray(self.backend, self.path, name, **entry) for name, entry in entries}
+        arrays = {
+            name: StoredArray.of_entry(self.backend, self.path, name, entry)
+            for name, entry in self.attributes["arrays"].items()
+            if name in DIMENSIONS
+        }
+        for name, array in arrays.items():
+            if DIMENSIONS[name][0] == "tile" and array.shape[0] != self.attributes["tiles"]:
+                raise DamagedError(f"its array {name} has not one row for each tile")
+        return arrays
 
     def read(self) -> Bag:
         """Every array, checked."""

@@ -10,7 +10,10 @@ CUT_MARK = "~~"
 
 def key_of(name: str) -> str:
     """A file name for a slide or a set. No two names share one, even where case is ignored."""
-    raw = name.encode(errors="surrogateescape")
+    try:
+        raw = name.encode(errors="surrogateescape")
+    except UnicodeEncodeError:  # half of a character, which JSON can hold and no file name can
+        raw = name.encode(errors="surrogatepass")
     key = quote(raw, safe="").replace("~", "%7E")
     if key.startswith("."):
         key = "%2E" + key[1:]

@@ -1,7 +1,9 @@
 """JSON documents that end in the checksum of all their other bytes."""
 
 import json
-from collections.abc import Mapping
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import fields
 from typing import Any
 
 import google_crc32c
@@ -9,8 +11,20 @@ import google_crc32c
 from histovault_stores.errors import DamagedError, StoreError
 
 FORMAT_VERSION = 1
+MAX_NUMBER = 2**63
 _SEAL = b',"crc32c":"%08x"}}'
 _SEAL_BYTES = len(_SEAL % 0)
+_JSON_TYPES: dict[str, tuple[type, ...]] = {
+    "int": (int, float),
+    "float": (int, float),
+    "bool": (bool,),
+    "str": (str,),
+    "Literal": (str,),
+    "tuple": (list,),
+    "Mapping": (dict,),
+}
+Schema = Mapping[str, tuple[type, ...]]
+"""The types that each member of a JSON object may have."""
 
 
 def seal(attributes: Mapping[str, Any], **head: Any) -> bytes:
@@ -29,7 +43,7 @@ def unseal(content: bytes, what: str) -> dict[str, Any]:
     try:
         attributes = json.loads(content)["attributes"]
         version = int(attributes["format_version"])
-    except (ValueError, KeyError, TypeError):
+    except (ValueError, KeyError, TypeError, OverflowError, RecursionError):
         raise DamagedError(f"{what} is cut short or changed") from None
     if version > FORMAT_VERSION:
         # A later format may be sealed in another way, so its version is named in either case.
@@ -40,3 +54,20 @@ def unseal(content: bytes, what: str) -> dict[str, Any]:
     if not whole:
         raise DamagedError(f"{what} fails its checksum")
     return attributes
+
+
+def schema_of(record: type) -> Schema:
+    """The JSON types of a dataclass's fields."""
+    return {field.name: _JSON_TYPES.get(re.split(r"\W", str(field.type))[0], ()) for field in fields(record)}
+
+
+def check_members(members: dict[str, Any], schema: Schema, required: Collection[str], what: str) -> None:
+    """Refuse an object that another program has sealed wrongly. Members outside the schema are let be."""
+    for name in required:
+        if members.get(name) is None:
+            raise DamagedError(f"{what} lacks '{name}'")
+    for name, value in members.items():
+        if (kinds := schema.get(name)) and value is not None:
+            kind = type(value)
+            if kind not in kinds or (kind in (int, float) and not abs(value) < MAX_NUMBER):
+                raise DamagedError(f"{what} has an impossible '{name}'")

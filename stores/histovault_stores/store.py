@@ -1,14 +1,20 @@
 """A folder, or a prefix in a bucket, that holds feature sets."""
 
+import json
 import os
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from histovault_stores.backend import DESCRIPTION, SLIDES, Backend
 from histovault_stores.errors import DamagedError, StoreError
 from histovault_stores.feature_set import FeatureSet
 from histovault_stores.names import key_of, name_of
 from histovault_stores.recipe import Recipe
-from histovault_stores.sealed import seal, unseal
+from histovault_stores.sealed import check_members, schema_of, seal, unseal
+
+MAX_WIDTH = 100_000_000
+_RECIPE = {**schema_of(Recipe), "width": (int,)}
 
 
 class FeatureStore:
@@ -36,7 +42,7 @@ class FeatureStore:
         try:
             if content is None:
                 raise DamagedError(f"{what} is missing or unreadable")
-            return FeatureSet(name, Recipe.from_dict(unseal(content, what)["recipe"]), folder)
+            return FeatureSet(name, _recipe(unseal(content, what), what), folder)
         except DamagedError as error:
             raise DamagedError(
                 f"{error}. Restore it from a copy, or remove the set and make it again."
@@ -77,6 +83,17 @@ class FeatureStore:
             names = self.names()
             remedy = f"Choose from: {', '.join(names)}." if names else "Make one with `embed` or `import`."
             raise StoreError(f"There is no feature set '{name}' in {self.url}. {remedy}")
+
+
+def _recipe(attributes: dict[str, Any], what: str) -> Recipe:
+    check_members(attributes, {"recipe": (dict,)}, ["recipe"], what)
+    check_members(attributes["recipe"], _RECIPE, ["width", "level"], what)
+    with suppress(TypeError, ValueError, OverflowError, RecursionError):
+        recipe = Recipe.from_dict(attributes["recipe"])
+        json.dumps(recipe.to_dict(), allow_nan=False)
+        if 0 <= recipe.width <= MAX_WIDTH and recipe.level in ("tile", "slide"):
+            return recipe
+    raise DamagedError(f"{what} holds an impossible recipe")
 
 
 def _backend(url: str) -> Backend:

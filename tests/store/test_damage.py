@@ -1,7 +1,10 @@
 import errno
+import functools
+import json
 import shutil
 from pathlib import Path
 
+import google_crc32c
 import numpy as np
 import pytest
 
@@ -122,3 +125,61 @@ def test_a_damaged_description_is_no_new_set(local, harm):
             attempt()
     store.remove("set")
     assert store.names() == []
+
+
+def resealed(path, **changes):
+    """Change attributes, as `name` or `name__member`, and give the file a right checksum again."""
+    document = json.loads(path.read_bytes())
+    del document["attributes"]["crc32c"]
+    for name, value in changes.items():
+        *parents, last = name.split("__")
+        functools.reduce(dict.get, parents, document["attributes"])[last] = value
+    body = json.dumps(document).encode()[:-2]
+    path.write_bytes(body + b',"crc32c":"%08x"}}' % google_crc32c.value(body))
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        *({"tiles": value} for value in (None, "5", 4, -5, 5.0, 10**400)),
+        *({"arrays__features__shape": value} for value in ([10**12, 8], [5, 10**12], [5], "58")),
+        *({"arrays__features__dtype": value} for value in ("object", "int16", 3)),
+        *({"arrays__x__chunk_rows": 0}, {"arrays__x__chunk_crc32c": []}, {"arrays__x__name": "y"}),
+        *({"slide": value} for value in (None, 7, "\ud800")),
+        *({"subgroup": value} for value in ("../t.zarr", "a\0b")),
+        *({"arrays": {}}, {"has_coordinates": False}, {"coordinate_unit": "mm"}, {"origin_px": 3}),
+        *({"mpp": float("nan")}, {"format_version": float("inf")}, {"stale": ["why"]}),
+    ],
+    ids=lambda changes: ascii(changes)[:40],
+)
+def test_a_wrong_record_with_a_right_checksum_is_damage(local, changes):
+    local.write("s", bag())
+    record = Path(local.url("s"), "zarr.json")
+    resealed(record)
+    assert same_bag(local.read("s"), bag())
+    resealed(record, **changes)
+    with pytest.raises(DamagedError, match="Embed or import it again"):
+        local.read("s")
+    assert local.records()["s"].status == "damaged"
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        *({"recipe": value} for value in (None, [])),
+        *({"recipe__width": value} for value in ("8", -1, 10**12)),
+        *({"recipe__probe": [value]} for value in ("a", float("nan"), 10**400)),
+        *({"recipe__level": "x"}, {"recipe__new": 1}, {"recipe__tile_um": "1"}),
+    ],
+    ids=lambda changes: ascii(changes)[:40],
+)
+def test_a_wrong_recipe_with_a_right_checksum_is_damage(local, changes):
+    resealed(Path(local.backend.url, "featureset.json"), **changes)
+    with pytest.raises(DamagedError, match="Restore it from a copy"):
+        FeatureStore(Path(local.backend.url).parent).open("set")
+
+
+def test_endless_nesting_is_damage(local):
+    local.write("s", bag())
+    Path(local.url("s"), "zarr.json").write_bytes(b"[" * 100_000)
+    assert "cut short or changed" in local.records()["s"].damage

@@ -15,7 +15,7 @@ from histovault.progress import progress
 from histovault_stores.bag import Bag, SlideRecord
 from histovault_stores.feature_set import FeatureSet
 from histovault_stores.recipe import Recipe
-from histovault_stores.sealed import seal, unseal
+from histovault_stores.sealed import check_members, seal, unseal
 from histovault_stores.store import FeatureStore
 
 if TYPE_CHECKING:
@@ -98,6 +98,7 @@ def seen_by_source(vectors: FeatureSet) -> Seen | None:
     if (content := vectors.backend.read(SEEN_FILE)) is None:
         raise DamagedError(f"{what} is missing. Run `histovault aggregate` for it again.")
     seen = unseal(content, what)
+    check_members(seen, {"patients": (list,), "slides": (list,)}, ["patients", "slides"], what)
     slides = frozenset(seen["slides"])
     own = {record.features_digest for record in vectors.records().values() if record.stamp in slides}
     return Seen(making[1]["model"], frozenset(seen["patients"]), slides | frozenset(filter(None, own)))
