@@ -14,6 +14,7 @@ from histovault.embedding.engine import Engine
 from histovault.embedding.method import Method
 from histovault.errors import InputError
 from histovault.plugin.tissue import TissueMask
+from histovault.slides.brightfield import check_brightfield
 from histovault.slides.focus import FOCUS, blurred_share, focus_of
 from histovault.slides.grid import Grid, lay_grid
 from histovault.slides.pixels import DamagedPixels
@@ -129,6 +130,7 @@ class Extractor:
 
 def find_tissue(slide: Slide, method: Method) -> TissueMask:
     """The finder's mask, checked."""
+    check_brightfield(slide)
     mask = method.finder.find(slide, method.finder_settings)
     if not isinstance(mask, TissueMask) or np.ndim(mask.pixels) != 2 or not mask.downsample > 0:
         raise InputError(

@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image
 
 from histovault.errors import InputError
-from histovault.slides.pixels import WHITE, Box, Header, Read, levels_of
+from histovault.slides.pixels import WHITE, Box, Header, Level, Read
 
 MOST_PIXELS = 175_000_000
 
@@ -35,7 +35,7 @@ class PictureDecoder:
             self._picture = Image.new("RGB", opened.size, WHITE)
             coloured = opened.convert("RGBA")
         self._picture.paste(coloured, mask=coloured)
-        self.levels = levels_of([self._picture.size])
+        self.levels = [Level(*self._picture.size, downsample=1.0)]
 
     def plan(self, level: int, boxes: Sequence[Box]) -> Read:
         return self._read

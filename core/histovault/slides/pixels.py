@@ -63,14 +63,6 @@ class Decoder(Protocol):
         """Let go of the file."""
 
 
-def levels_of(sizes_px: Sequence[tuple[int, int]]) -> list[Level]:
-    """Levels from (width, height), largest first. Downsamples are reckoned as OpenSlide does."""
-    full_width, full_height = sizes_px[0]
-    return [
-        Level(width, height, (full_width / width + full_height / height) / 2) for width, height in sizes_px
-    ]
-
-
 def positive_number(text: object) -> float | None:
     """A metadata value as a number, or nothing where it is absent or meaningless."""
     try:

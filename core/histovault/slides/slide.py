@@ -6,6 +6,7 @@ from typing import Self
 import numpy as np
 from PIL import Image
 
+from histovault.errors import InputError
 from histovault.slides.pixel_size import PixelSize
 from histovault.slides.pixels import Box, DamagedPixels, Decoder
 
@@ -14,6 +15,7 @@ LEVEL_SLACK = 1.05
 MOST_OVERVIEW_PIXELS = 25_000_000
 OVERVIEW_BLOCK_PX = 2048
 SMALLEST_DAMAGED_BLOCK_PX = 128
+MAX_BLIND_SPOTS = 50_000
 
 
 class Slide:
@@ -77,6 +79,10 @@ class Slide:
                     raise
                 if side_px <= max(SMALLEST_DAMAGED_BLOCK_PX, 2 * factor):
                     self.blind_spots.append(box)
+                    if len(self.blind_spots) > MAX_BLIND_SPOTS:
+                        raise InputError(
+                            "Much of it cannot be decoded. Copy the file again, or rescan it."
+                        ) from None
                     return
                 half_px = factor * -(-side_px // (2 * factor))
                 for part in _split(box, half_px):
