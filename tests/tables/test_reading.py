@@ -255,3 +255,8 @@ def test_a_damaged_parquet_file_gets_one_message(tmp_path, old, new):
     (tmp_path / "t.parquet").write_bytes((tmp_path / "t.parquet").read_bytes().replace(old, new))
     with pytest.raises(InputError, match="no readable Parquet"):
         read_table(tmp_path / "t.parquet")
+
+
+def test_a_table_of_empty_cells_is_refused(read):
+    with pytest.raises(InputError, match="no rows"):
+        read("\r,\r\r,\r")

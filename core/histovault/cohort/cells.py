@@ -75,7 +75,7 @@ def arrow_text(column: pd.Series) -> pa.Array:
 
 def decimal_mark(columns: Sequence[pa.Array], delimiter: str) -> str:
     """The comma or the point, if a table's first numbers show one. Else a hint: `;` or nothing."""
-    if not delimiter:
+    if not (delimiter and columns):
         return ""  # no locale wrote out the numbers of a workbook or a DataFrame
     cells = pa.concat_arrays([cells[:200] for cells in columns[:2000]])
     comma, point = (pc.match_substring_regex(cells, style) for style in (_DECIMAL_COMMA, _DECIMAL_POINT))

@@ -71,11 +71,14 @@ def _plain(character: str) -> str:
 
 def respellings(names: Iterable[str], fixed: Collection[str], source: str) -> dict[str, str]:
     """For each id that spells another's patient, that other id. The `fixed` ids stay as they are."""
-    chosen: dict[str, str] = {}
-    others = {}
-    for name in sorted(set(names), key=lambda name: (name not in fixed, not name.isascii(), name)):
-        if (first := chosen.setdefault(patient_key(name), name)) != name and name not in fixed:
-            others[name] = first
+    keys = {name: patient_key(name) for name in dict.fromkeys(names)}
+    chosen, others = {key: name for name, key in keys.items()}, {}
+    if len(chosen) < len(keys):
+        ranked = sorted(keys, key=lambda name: (name not in fixed, not name.isascii(), name))
+        chosen = {keys[name]: name for name in reversed(ranked)}
+        others = {
+            name: first for name in ranked if (first := chosen[keys[name]]) != name and name not in fixed
+        }
     # Short ids such as 1-1 and 11 meet by chance, and S19-1234 and S191234 hardly do.
     doubtful = [
         f"'{name}' and '{twin}'"

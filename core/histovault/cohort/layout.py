@@ -124,7 +124,7 @@ def _text_of(path: Path) -> str:
     content = bytearray()
     try:
         with pa.input_stream(path) if path.is_file() else path.open("rb") as stream:
-            while block := stream.read(1 << 24):
+            while block := stream.read(1 << 20):
                 content += block
                 if len(content) > MAX_TEXT_MB * 1e6:
                     raise too_large
@@ -219,7 +219,7 @@ def _from_rows(path: Path, header: Row, rows: Sequence[Row], first: int, delimit
 def _even_columns(body: str, width: int, delimiter: str) -> list[pa.Array] | None:
     """The columns by Arrow's fast parser, or `None` where the rows are uneven or oddly quoted."""
     # Arrow would take all that follows an unclosed quote for one cell, and a quote after a space for text.
-    if body.count('"') % 2 or f'{delimiter} "' in body:
+    if not width or body.count('"') % 2 or f'{delimiter} "' in body:
         return None
     names = list(map(str, range(width)))
     try:
