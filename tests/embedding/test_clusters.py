@@ -4,20 +4,25 @@ import json
 import os
 import random
 import signal
+import socket
+import ssl
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
 
 import psutil
 import pytest
-from distributed import Client
+from distributed import Client, Security
 
 from histovault import InputError, Project
+from histovault.cluster import connect
 from support.slides import TOY, tissue, toy_encoder, write_svs
 from support.stores import s3_bucket
+from support.training import toy_project, trainer
 
 PATIENCE_S = 180
 LOOPBACK = ("--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0")
@@ -236,6 +241,68 @@ def test_a_lost_scheduler_is_one_message(slides, tmp_path, ending):
     assert process.returncode == 2
     assert "The connection to the cluster was lost" in err
     assert "Traceback" not in err
+
+
+@pytest.mark.parametrize("aggregator", ["linear", "abmil"], ids=["while pooling", "while fitting"])
+def test_a_scheduler_lost_during_training_is_one_message(tmp_path, aggregator):
+    project, table = toy_project(tmp_path / "vault", patients=24)
+    file = tmp_path / "scheduler.json"
+    with (
+        started("-m", "dask", "scheduler", "--port", 0, *LOOPBACK, "--scheduler-file", file) as scheduler,
+        Client(address_in(file), set_as_default=False) as onlooker,
+        ThreadPoolExecutor() as threads,
+    ):
+        train = trainer(Project(project.path, scheduler=address_in(file)), table)
+        training = threads.submit(train, aggregator=aggregator, folds=2)
+        wait_for(
+            lambda: (
+                training.done() or onlooker.run_on_scheduler(lambda dask_scheduler: len(dask_scheduler.tasks))
+            )
+        )
+        onlooker.close()
+        scheduler.kill()
+        with pytest.raises(InputError, match="The connection to the cluster was lost"):
+            training.result(PATIENCE_S)
+
+
+def listening(processes):
+    return {each.laddr for one in processes for each in one.net_connections() if each.status == "LISTEN"}
+
+
+def is_refused(address, context):
+    """Dask greets whom it accepts."""
+    with socket.create_connection(address, PATIENCE_S) as plain:
+        try:
+            if context is None:
+                plain.sendall(b"GET /health HTTP/1.0\r\n\r\n")
+                return plain.recv(1) in (b"", b"\x15")  # the second starts a TLS alert
+            with context.wrap_socket(plain) as secured:
+                return not secured.recv(1)
+        except (ssl.SSLError, ConnectionError):
+            return True
+
+
+def test_local_workers_let_in_nobody_without_the_jobs_key(tmp_path):
+    this = psutil.Process()
+    before = listening([this, *this.children(recursive=True)])
+    keyless = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    other_key = Security.temporary().get_connection_args("client")["ssl_context"]
+    for context in (keyless, other_key):
+        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    with connect(None, [{}]) as client:
+        ports = listening([this, *this.children(recursive=True)]) - before
+        assert [port.ip for port in ports] == ["127.0.0.1"] * 3  # the scheduler, the nanny and the worker
+        for port in ports:
+            assert all(is_refused(port, context) for context in (None, keyless, other_key))
+            assert not is_refused(port, client.connection_args["ssl_context"])
+        (scratch,) = client.run(lambda dask_worker: dask_worker.local_directory).values()
+        assert Path(scratch).parents[1].stat().st_mode & 0o077 == 0
+
+
+def test_working_in_this_process_opens_no_port(slides, tmp_path, monkeypatch):
+    monkeypatch.setattr(socket.socket, "listen", lambda *_: pytest.fail("a port was opened"))
+    assert Project(tmp_path).embed(slides / "00.svs", encoder=TOY, workers=0)["status"].item() == "written"
+    assert trainer(*toy_project(tmp_path / "vault", patients=24))(folds=2).version == 1
 
 
 def test_a_scheduler_without_the_plugin_is_one_message(slides, tmp_path, monkeypatch):
