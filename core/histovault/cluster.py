@@ -14,7 +14,7 @@ from unittest import mock
 import dask
 from distributed import Client, KilledWorker, Nanny, Scheduler, Security, SpecCluster, Worker
 from distributed.client import ClosedClientError
-from distributed.comm import CommClosedError
+from distributed.comm import CommClosedError, inproc
 from distributed.utils import silence_logging_cmgr
 
 from histovault.errors import InputError, MachineError
@@ -99,6 +99,8 @@ def _local(environments: Sequence[Mapping[str, str]], tasks_per_worker: int) -> 
     """Whoever reaches Dask can run code. So processes talk by TLS, with a key that only they hold."""
     security = Security.temporary() if environments else Security(require_encryption=False)
     link = {"protocol": "tls", "host": "127.0.0.1"} if environments else {"protocol": "inproc"}
+    # Else Dask looks for a route to the internet to name this process, and warns where there is none.
+    inproc.global_manager._ip = inproc.global_manager._ip or "127.0.0.1"
     common = {**link, "security": security}
     in_process = {"cls": _Worker, "options": {**common, "memory_limit": 0, "nthreads": core_count()}}
     options = {

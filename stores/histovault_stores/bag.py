@@ -70,6 +70,7 @@ class SlideRecord:
         precision: The arithmetic that the encoder ran in.
         device: The processor that it ran on.
         decoder: What read the pixels.
+        reading_version: Of the code that read the slide or last examined it.
         reason: Why the slide has no tiles.
     """
 
@@ -99,6 +100,7 @@ class SlideRecord:
     precision: str | None = None
     device: str | None = None
     decoder: str | None = None
+    reading_version: int | None = None
     reason: str | None = None
 
     def __post_init__(self) -> None:

@@ -111,9 +111,9 @@ class FeatureSet:
         rows = [{"slide": name, "status": facts.status, **vars(facts)} for name, facts in records.items()]
         return pd.DataFrame(rows, columns=["slide", "status", *vars(SlideRecord())])
 
-    def read(self, slide: str) -> Bag:
+    def read(self, slide: str, *, even_if_stale: bool = False) -> Bag:
         """One slide as NumPy arrays, with every byte checked. This is the fastest way to read."""
-        return self._with_group(slide, lambda group: _in_service(group).read())
+        return self._with_group(slide, lambda group: (group if even_if_stale else _in_service(group)).read())
 
     def read_array(self, slide: str, name: str, record: SlideRecord) -> np.ndarray:
         """One array of a slide, provided that the slide still has the features of this record."""

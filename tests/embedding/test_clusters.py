@@ -156,6 +156,8 @@ def test_a_slide_that_crashes_its_worker_fails_alone(tmp_path, monkeypatch):
         return vectors
 
     monkeypatch.setenv("PYTHONPATH", ENVIRONMENT["PYTHONPATH"])
+    write_svs(tmp_path / "in/b.svs")
+    Project(tmp_path).embed(tmp_path / "in", encoder=TOY, workers=0)
     for name in "abc":
         write_svs(
             tmp_path / f"in/{name}.svs", tissue(colour=(130, 40, 130) if name == "b" else (200, 120, 180))
@@ -163,6 +165,7 @@ def test_a_slide_that_crashes_its_worker_fails_alone(tmp_path, monkeypatch):
     table = Project(tmp_path).embed(tmp_path / "in", encoder=toy_encoder(after=crash_on_dark_tiles))
     assert table["status"].tolist() in (["written", "failed", "written"], ["cached", "failed", "written"])
     assert "crashed its worker" in table["reason"][1]
+    assert Project(tmp_path).features("toy").record("b").status == "stale"
 
 
 def test_a_cluster_that_loses_a_worker_in_the_middle_of_a_slide(slides, undisturbed, tmp_path):

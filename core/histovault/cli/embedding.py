@@ -56,6 +56,9 @@ def embed(
     device: DeviceOption = "auto",
     precision: Annotated[str, Option(help="auto or float32.")] = "auto",
     batch: Annotated[int | None, Option(help="Tiles in one pass. Default: 4, and 64 on a GPU.")] = None,
+    read_timeout: Annotated[
+        float, Option(metavar="SECONDS", help="Fail a slide whose read makes no progress for so long.")
+    ] = 120,
     project: ProjectOption = None,
     as_json: JsonOption = False,
 ) -> None:

@@ -15,8 +15,9 @@ from histovault.embedding.method import EncoderIdentity
 from histovault.embedding.scaling import Scaling
 from histovault.embedding.tuning import tune
 from histovault.errors import InputError, MachineError
-from histovault.hardware import USE_THE_CPU, choose_device, disable_tf32, gpu_faults
+from histovault.hardware import USE_THE_CPU, choose_device, device_name, disable_tf32, gpu_faults
 from histovault.plugin.encoder import EncoderRequest, EncoderSpec, Preprocessing
+from histovault_stores.recipe import MIN_PROBE_COSINE
 
 # Small batches stay in a processor's cache.
 DEFAULT_BATCH = {"cpu": 4, "cuda": 64}
@@ -38,6 +39,7 @@ class Engine:
     ) -> None:
         self.spec = spec
         self.device = choose_device(device, tf32=precision == "auto")
+        self.device_name = device_name(self.device)
         self.batch = batch or DEFAULT_BATCH[self.device.type]
         # On a GPU, threads take turns to queue their work, and read the next tiles meanwhile.
         self._turn = threading.Lock() if self.device.type == "cuda" else nullcontext()
@@ -52,7 +54,9 @@ class Engine:
         scaling = Scaling(spec.preprocessing).to(self.device)
         with torch.no_grad():
             expected = self._checked(module(scaling(pixels)))
-            self._forward, self.precision = tune(module, scaling, pixels, expected, precision == "auto")
+            self._forward, self.precision, self.rounding_error = tune(
+                module, scaling, pixels, expected, precision == "auto"
+            )
         if self.precision == "float32":
             disable_tf32()
         self.identity = EncoderIdentity(digest, tuple(expected[0].tolist()))
@@ -60,6 +64,18 @@ class Engine:
     def embed(self, tiles: Sequence[np.ndarray]) -> np.ndarray:
         """Float32 vectors for square RGB tiles of one size."""
         return self.run([self.prepare(tile, len(tile)) for tile in tiles])
+
+    def check(self) -> None:
+        """Raise unless it still gives its output on the probe. cuDNN and cuBLAS fail with plain errors."""
+        try:
+            vectors = torch.tensor(self.run([self.prepare(probe_image(), PROBE_PX)]))
+        except RuntimeError as error:
+            cause = str(error).partition("\n")[0]
+        else:
+            if torch.cosine_similarity(vectors, torch.tensor([self.identity.probe])) >= MIN_PROBE_COSINE:
+                return
+            cause = "its output on a test image has changed"
+        raise MachineError(f"The encoder no longer works on {self.device_name}: {cause}. Check that device.")
 
     def prepare(self, region: np.ndarray, tile_px: int) -> Tensor:
         """Bring what was read for a tile to the size that the encoder takes."""

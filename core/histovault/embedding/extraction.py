@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Generator
-from concurrent.futures import Executor, Future
+from concurrent.futures import Future
 from contextlib import closing, suppress
 from dataclasses import dataclass
 
@@ -12,6 +12,7 @@ from PIL import Image
 from histovault.embedding.blur import focus_refusal
 from histovault.embedding.engine import Engine
 from histovault.embedding.method import Method
+from histovault.embedding.watchdog import DaemonPool
 from histovault.errors import InputError
 from histovault.plugin.tissue import TissueMask
 from histovault.slides.brightfield import check_brightfield
@@ -40,7 +41,7 @@ class Extractor:
     """Each thread reads a batch and then embeds it, so reading overlaps inference and no core waits."""
 
     engine: Engine
-    threads: Executor
+    threads: DaemonPool
     thread_count: int
 
     def extract(
@@ -53,7 +54,7 @@ class Extractor:
         features = np.empty((count, len(self.engine.identity.probe)), np.float16)
         whole, focus = np.zeros(count, bool), np.zeros(count, FOCUS)
         may_stop = not keep_blurred and count > 2 * FOCUS_SAMPLE_TILES
-        with closing(self._batches(slide, grid, method.tiling.tile_px)) as batches:
+        with closing(self.batches(slide, grid, method.tiling.tile_px)) as batches:
             for rows, vectors, measured in batches:
                 if not rows:
                     continue
@@ -98,7 +99,8 @@ class Extractor:
         places = grid.x[kept], grid.y[kept], grid.tissue_fraction[kept]
         return Bag(features[kept], *places, preview, focus["sharpness"][kept]), record
 
-    def _batches(self, slide: Slide, grid: Grid, tile_px: int) -> Generator[Batch, None, None]:
+    def batches(self, slide: Slide, grid: Grid, tile_px: int) -> Generator[Batch, None, None]:
+        """Read and embed the grid's tiles, in order."""
         read = slide.decoder.plan(grid.level, grid.boxes)
         size, mpp = self.engine.batch, _tile_mpp(slide, grid)
 
@@ -144,9 +146,9 @@ def find_tissue(slide: Slide, method: Method) -> TissueMask:
     return TissueMask(pixels, mask.downsample)
 
 
-def sample_blurred_share(slide: Slide, grid: Grid) -> float:
+def sample_blurred_share(slide: Slide, grid: Grid, count: int = FOCUS_SAMPLE_TILES) -> float:
     """The share of the tissue that is out of focus, from a random sample of the tiles."""
-    rows = np.sort(np.random.default_rng(0).permutation(len(grid.boxes))[:FOCUS_SAMPLE_TILES])
+    rows = np.sort(np.random.default_rng(0).permutation(len(grid.boxes))[:count])
     read = slide.decoder.plan(grid.level, [grid.boxes[row] for row in rows])
     focus = np.zeros(len(rows), FOCUS)
     for number, row in enumerate(rows):

@@ -4,15 +4,15 @@ import logging
 import threading
 import uuid
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 
 import xxhash
-from distributed import Client, KilledWorker
+from distributed import Client
 
 from histovault.cluster import connect
 from histovault.embedding import tasks
-from histovault.embedding.dispatch import SLIDES_PER_WORKER, dispatch
+from histovault.embedding.dispatch import SLIDES_PER_WORKER, Dispatcher
 from histovault.embedding.method import EncoderIdentity, Method
 from histovault.embedding.outcome import Outcome
 from histovault.embedding.reuse import is_untouched
@@ -56,9 +56,10 @@ def embed_slides(
         settings.precision,
         settings.batch,
         settings.keep_blurred,
+        settings.read_timeout,
     )
-    with _workers(job, settings, len(files)) as client:
-        loading = client.submit(tasks.identify, job, key=f"load-{uuid.uuid4().hex}")
+    local = [] if settings.scheduler else local_workers(settings, len(files))
+    with _workers(job, settings, local) as client, closing(Dispatcher(client, job, len(local))) as dispatcher:
         records = store.open(name).records(file.id for file in files) if name in store else {}
         stored = {slide: record for slide, record in records.items() if not record.damage}
         outcomes = {
@@ -66,7 +67,7 @@ def embed_slides(
             for file in files
             if file.id in stored and is_untouched(stored[file.id], file, method, settings.slide_mpp)
         }
-        recipe = method.recipe(loading.result())
+        recipe = method.recipe(dispatcher.identity())
         if like and (differences := replace(like, stride_um=recipe.stride_um).differences(recipe)):
             raise InputError(
                 f"The model's features cannot be made here. They have {'; '.join(differences)}. "
@@ -76,22 +77,19 @@ def embed_slides(
         pending = [file for file in files if file.id not in outcomes]
         if pending:
             for outcome in _with_progress(
-                client, job, dispatch(client, job, target, pending, stored), len(pending)
+                client, job, dispatcher.embed(target, pending, stored), len(pending)
             ):
                 outcomes[outcome.slide] = outcome
     return [outcomes[file.id] for file in files]
 
 
 @contextmanager
-def _workers(job: tasks.Job, settings: EmbedSettings, slide_count: int) -> Iterator[Client]:
-    local = [] if settings.scheduler else local_workers(settings, slide_count)
+def _workers(job: tasks.Job, settings: EmbedSettings, local: list[dict[str, str]]) -> Iterator[Client]:
     with connect(settings.scheduler, local, SLIDES_PER_WORKER) as client:
         if not client.nthreads():
             log.info("The cluster has no workers yet. Waiting for one.")
         try:
             yield client
-        except KilledWorker:
-            raise InputError("Loading the encoder crashed the worker. Give it more memory.") from None
         finally:
             if not local and client.status == "running":
                 with suppress(OSError):

@@ -2,10 +2,23 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from histovault.embedding.blur import focus_doubt
 from histovault_stores.bag import SlideRecord
+
+
+class Fault(NamedTuple):
+    """Why one worker could not do a slide that another may. It never counts against stored features.
+
+    Attributes:
+        kind: `worker` if it can do no slide, as when its GPU or its store fails. `absent` if it sees no such
+            file, `mount` if its system fails to read it, `hang` if a read does not end, else `unread`.
+        reason: The cause and the remedy.
+    """
+
+    kind: Literal["worker", "absent", "mount", "hang", "unread"]
+    reason: str
 
 
 class Outcome(NamedTuple):

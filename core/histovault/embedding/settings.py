@@ -26,6 +26,7 @@ RANGES = {
     "slide_mpp": (0.01, 100),
     "batch": (1, 4096),
     "workers": (0, 1024),
+    "read_timeout": (0.5, 86_400),
 }
 CHOICES = {"device": DEVICES, "precision": ("auto", "float32")}
 
@@ -53,6 +54,7 @@ class EmbedSettings:
         device: `auto`, `cpu` or `cuda`.
         precision: `auto` takes the fastest arithmetic that agrees with `float32`.
         batch: Tiles in one pass through the encoder. Default: 4 on a processor, 64 on a GPU.
+        read_timeout: The seconds after which a read that makes no progress fails its slide.
     """
 
     mpp: float | None = None
@@ -73,6 +75,7 @@ class EmbedSettings:
     device: str = "auto"
     precision: str = "auto"
     batch: int | None = None
+    read_timeout: float = 120
 
     def __post_init__(self) -> None:
         check_fields(self)

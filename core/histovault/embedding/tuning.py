@@ -24,6 +24,8 @@ class Tuned(NamedTuple):
 
     forward: Forward
     precision: str
+    rounding_error: float = 0.0
+    """How far its output on the probe is from float32's, as a share of that one's length."""
 
 
 def tune(
@@ -33,12 +35,17 @@ def tune(
     for dtype, prepare in _ways(module, pixels.device, reduced_precision):
         try:
             forward = prepare(module, scaling, dtype)
-            cosine = float(torch.cosine_similarity(forward(pixels).float(), expected).min())
+            vectors = forward(pixels).float()
+            cosine = float(torch.cosine_similarity(vectors, expected).min())
         except Exception as error:  # a plugin's module may do anything that tracing or casting cannot follow
             log.debug("%s in %s fails: %s", prepare.__name__, dtype, error)
             continue
         if cosine >= LEAST_TUNED_COSINE:
-            return Tuned(forward, str(dtype).removeprefix("torch."))
+            return Tuned(
+                forward,
+                str(dtype).removeprefix("torch."),
+                float((vectors - expected).norm() / expected.norm()),
+            )
     return Tuned(nn.Sequential(scaling, module), "float32")
 
 

@@ -38,6 +38,7 @@ RUN_SETTINGS = (
     "device",
     "precision",
     "batch",
+    "read_timeout",
 )
 
 Troubles = Mapping[str, tuple[str, str]]

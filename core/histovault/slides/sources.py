@@ -3,7 +3,7 @@
 import logging
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -80,9 +80,9 @@ class SlideFile:
             repr([(s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in stats]).encode()
         )
 
-    def fingerprint(self) -> str:
+    def fingerprint(self, progress: Callable[[], None] = lambda: None) -> str:
         """A hash of the whole content, whatever the files are called."""
-        return content_hash(self.parts())
+        return content_hash(self.parts(), progress)
 
 
 def _require_file(path: Path) -> Path:
@@ -106,14 +106,15 @@ def _is_dicom(path: Path) -> bool:
     return False
 
 
-def content_hash(files: Iterable[Path]) -> str:
-    """Hash files by what they hold, in any order."""
+def content_hash(files: Iterable[Path], progress: Callable[[], None] = lambda: None) -> str:
+    """Hash files by what they hold, in any order. `progress` is called after each block."""
     digests = []
     for file in files:
         digest = xxhash.xxh3_128()
         with file.open("rb") as stream:
             while block := stream.read(HASH_BLOCK_BYTES):
                 digest.update(block)
+                progress()
         digests.append(digest.digest())
     return "xxh128:" + xxhash.xxh3_128_hexdigest(b"".join(sorted(digests)))
 
