@@ -18,15 +18,15 @@ import psutil
 import pytest
 from distributed import Client, Security
 
-from histovault import InputError, Project
-from histovault.cluster import connect
+from histovault import InputError, Project, cluster
 from support.slides import TOY, tissue, toy_encoder, write_svs
 from support.stores import s3_bucket
 from support.training import toy_project, trainer
 
 PATIENCE_S = 180
 LOOPBACK = ("--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0")
-ENVIRONMENT = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[1])}
+SEARCH_PATH = filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")])
+ENVIRONMENT = {**os.environ, "PYTHONPATH": os.pathsep.join(SEARCH_PATH)}
 # A plain script, with no `if __name__ == "__main__"`.
 SCRIPT = """
 import signal, sys, time
@@ -247,7 +247,7 @@ def test_a_lost_scheduler_is_one_message(slides, tmp_path, ending):
 
 
 @pytest.mark.parametrize("aggregator", ["linear", "abmil"], ids=["while pooling", "while fitting"])
-def test_a_scheduler_lost_during_training_is_one_message(tmp_path, aggregator):
+def test_a_scheduler_lost_during_training_is_one_message(tmp_path, monkeypatch, aggregator):
     project, table = toy_project(tmp_path / "vault", patients=24)
     file = tmp_path / "scheduler.json"
     with (
@@ -255,6 +255,7 @@ def test_a_scheduler_lost_during_training_is_one_message(tmp_path, aggregator):
         Client(address_in(file), set_as_default=False) as onlooker,
         ThreadPoolExecutor() as threads,
     ):
+        monkeypatch.setattr(cluster, "CONNECT_TIMEOUT_S", 3)
         train = trainer(Project(project.path, scheduler=address_in(file)), table)
         training = threads.submit(train, aggregator=aggregator, folds=2)
         wait_for(
@@ -292,7 +293,7 @@ def test_local_workers_let_in_nobody_without_the_jobs_key(tmp_path):
     other_key = Security.temporary().get_connection_args("client")["ssl_context"]
     for context in (keyless, other_key):
         context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
-    with connect(None, [{}]) as client:
+    with cluster.connect(None, [{}]) as client:
         ports = listening([this, *this.children(recursive=True)]) - before
         assert [port.ip for port in ports] == ["127.0.0.1"] * 3  # the scheduler, the nanny and the worker
         for port in ports:

@@ -14,7 +14,7 @@ from distributed import Client, Future, KilledWorker
 from histovault.embedding import tasks
 from histovault.embedding.method import EncoderIdentity
 from histovault.embedding.outcome import Fault, Outcome
-from histovault.errors import MachineError
+from histovault.errors import InputError, MachineError
 from histovault.slides.sources import SlideFile
 from histovault_stores.bag import SlideRecord
 from histovault_stores.feature_set import FeatureSet
@@ -130,9 +130,12 @@ class Dispatcher:
 
     def _collect(self, task: _Task, future: Future) -> object:
         try:
-            worker, device, result = future.result()
+            reply = future.result()
         except KilledWorker:
             return None
+        if not isinstance(reply, tasks.Reply):
+            raise InputError("A worker has another version of histovault. Install this one on every worker.")
+        worker, device, result = reply
         if device and device not in self._devices:
             self._devices.add(device)
             log.info("Embedding on %s.", device)
