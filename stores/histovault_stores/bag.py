@@ -54,7 +54,9 @@ class SlideRecord:
         stamp: The source's size and time of change, by which a rerun skips it unread.
         source_path: Where the slide, or the imported file, was.
         imported_from: The format of the imported file. `None` if the source is a slide.
+        tile_set: For a slide's vector, the feature set whose tiles it was made from.
         coordinate_unit: Level-0 pixels (`px`) or microns (`um`).
+        centred: Whether `x` and `y` are the tiles' centres, as imported, since their size is not known.
         mpp: Microns per level-0 pixel.
         mpp_source: Who stated the pixel size.
         magnification: The nominal objective power at level 0, as an imported file states it.
@@ -84,7 +86,9 @@ class SlideRecord:
     stamp: str | None = None
     source_path: str | None = None
     imported_from: str | None = None
+    tile_set: str | None = None
     coordinate_unit: Literal["px", "um"] = "px"
+    centred: bool | None = None
     mpp: float | None = None
     mpp_source: str | None = None
     magnification: float | None = None

@@ -220,6 +220,21 @@ def test_geojson_counts_from_the_scanned_area(trained, tmp_path):
     assert heatmap.tiles["x"].min() == 640 and "data:image/png" in heatmap._repr_html_()
 
 
+def test_a_heatmap_replaces_only_itself(trained, tmp_path):
+    trained.train(
+        tmp_path / "cohort.csv", features="toy", target="mark", aggregator="abmil", model="other",
+        folds=2, settings={"epochs": 1}, audit=False,
+    )  # fmt: skip
+    first = trained.heatmap("mark", "003.1", out=tmp_path / "maps")
+    before = {path: path.read_bytes() for path in (first.png, first.sheet, first.geojson)}
+    assert [path.name for path in before] == ["003.1.png", "003.1.tiles.png", "003.1.geojson"]
+    assert trained.heatmap("other", "003.1", out=tmp_path / "maps").geojson.name == "003.1.other@1.geojson"
+    assert all(path.read_bytes() == content for path, content in before.items())
+    assert trained.heatmap("mark", "003.1", out=tmp_path / "maps").png == first.png
+    (tmp_path / "maps" / "001.1.geojson").write_text("outlines")
+    assert trained.heatmap("mark", "001.1", out=tmp_path / "maps").png.name == "001.1.mark@1.png"
+
+
 def test_heatmap_refusals(trained, cli, tmp_path):
     write_svs(tmp_path / "blank.svs", np.full((320, 320, 3), GLASS, np.uint8))
     trained.embed(write_svs(tmp_path / "swapped.svs", marked()), features="toy", workers=0)

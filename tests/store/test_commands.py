@@ -73,3 +73,12 @@ def test_the_commands_work_on_s3(cli, bucket, tmp_path, monkeypatch):
         2,
     ]
     assert not (tmp_path / "vault").exists()
+
+
+def test_a_sheet_of_some_slides_spares_the_others(cli, local):
+    for slide in "ab":
+        local.write(slide, bag())
+    choices = ([], ["--slide", "a"], ["--slide", "b"])
+    sheets = [cli("features", "show", "set", *choice, "--json").json["contact_sheet"] for choice in choices]
+    assert [Path(sheet).read_text().count("<figure>") for sheet in sheets] == [2, 1, 1]
+    assert len(set(sheets)) == 3 and Path(sheets[0]).name == "set.html"

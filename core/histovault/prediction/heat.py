@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import itertools
 import os
 from dataclasses import dataclass
 from html import escape
@@ -15,12 +16,13 @@ from histovault.cohort.cohort import Cohort
 from histovault.errors import InputError, unknown_name
 from histovault.prediction.inputs import Finder, Inputs, is_from
 from histovault.prediction.scores import score_slides, slide_covariates, top_scores
-from histovault.reports.heatmap import write_geojson, write_overlay, write_tile_sheet
+from histovault.reports.heatmap import caption_of, write_geojson, write_overlay, write_tile_sheet
 from histovault.slides.opening import open_slide
 from histovault.slides.slide import Slide
 from histovault.slides.sources import SlideFile, find_slides
 from histovault.training.saved import SavedModel
 from histovault_registry.version import Version
+from histovault_stores.names import key_of
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -105,7 +107,7 @@ def locate(finder: Finder, slide: str | os.PathLike[str]) -> tuple[Inputs, Slide
     return inputs, file
 
 
-def draw(subject: Subject, finer: Inputs | None, target: str | None, png: Path, mpp: float | None) -> Heatmap:
+def draw(subject: Subject, finer: Inputs | None, target: str | None, out: Path, mpp: float | None) -> Heatmap:
     """Write the three files. The score never comes from the `finer` tiles, which would change it."""
     version, saved, name = subject.version, subject.saved, subject.file.id
     scores, troubles = score_slides(saved, subject.inputs, subject.cohort)
@@ -114,10 +116,10 @@ def draw(subject: Subject, finer: Inputs | None, target: str | None, png: Path, 
     score, spread = (float(scores.loc[name, key]) for key in (column, f"{column}_spread"))
     caption = [
         f"{title}: {score:.3f} ± {spread:.3f}",
-        f"Slide {name}. {version} is {version.judgement.summary()}.",
+        f"{_whose(subject)} {version.judgement.summary()}.",
         *version.warnings,
     ]
-    sheet, geojson = png.with_name(f"{png.stem}.tiles.png"), png.with_suffix(".geojson")
+    png, sheet, geojson = _files(out) if out.suffix.lower() == ".png" else _free_files(out, subject, caption)
     # The file is read at the pixel size that the features were made at.
     file = SlideFile(name, subject.file.path, subject.inputs.records[name].mpp or subject.file.mpp)
     with open_slide(file, mpp) as slide:
@@ -139,6 +141,27 @@ def draw(subject: Subject, finer: Inputs | None, target: str | None, png: Path, 
         png=png,
         sheet=sheet,
         geojson=geojson,
+    )
+
+
+def _whose(subject: Subject) -> str:
+    return f"Slide {subject.file.id}. {subject.version} is"
+
+
+def _files(png: Path) -> tuple[Path, Path, Path]:
+    return png, png.with_name(f"{png.stem}.tiles.png"), png.with_suffix(".geojson")
+
+
+def _free_files(folder: Path, subject: Subject, caption: list[str]) -> tuple[Path, Path, Path]:
+    """The first files that are not there yet, or that show this same score of this slide and version."""
+    slide, version = subject.file.id, subject.version
+    longer = f"{slide}.{key_of(version.name)}@{version.number}"
+    stems = itertools.chain([slide, longer], (f"{longer}.{number}" for number in itertools.count(2)))
+    return next(
+        files
+        for files in (_files(folder / f"{stem}.png") for stem in stems)
+        if not any(map(os.path.lexists, files))
+        or caption_of(files[0]).startswith(f"{caption[0]}\n{_whose(subject)}")
     )
 
 
@@ -171,7 +194,9 @@ def _tiles(subject: Subject, inputs: Inputs, slide: Slide, column: str) -> pd.Da
             "Import files that have coordinates, with the tile's size, or embed the slide."
         )
     to_px = 1 / slide.mpp if record.coordinate_unit == "um" else 1
-    tiles = pd.DataFrame({"x": bag.x * to_px, "y": bag.y * to_px, "side": side}).round().astype(int)
+    shift = side / 2 if record.centred else 0
+    tiles = pd.DataFrame({"x": bag.x * to_px - shift, "y": bag.y * to_px - shift, "side": side})
+    tiles = tiles.round().astype(int)
     if tiles["x"].max() >= slide.width_px or tiles["y"].max() >= slide.height_px:
         raise InputError(
             f"The stored tiles of '{name}' reach beyond {subject.file.path}. Name the right file."

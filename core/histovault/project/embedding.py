@@ -55,10 +55,14 @@ class EmbeddingVerbs(Workspace):
         self, features: str, out: str | Path | None = None, slides: Sequence[str] | None = None
     ) -> Path:
         """Write a page that shows each slide of a set with its mask and its tiles, and return its path."""
+        import xxhash
+
         from histovault.reports.contact_sheet import write_contact_sheet
         from histovault_stores.names import key_of
 
-        path = Path(out) if out else self.path / "reports" / "features" / f"{key_of(features)}.html"
+        # A choice of slides gets a page of its own, beside that of the whole set.
+        choice = f"@{xxhash.xxh32_hexdigest(ascii(sorted(slides)).encode())}" if slides else ""
+        path = Path(out) if out else self.path / "reports" / "features" / f"{key_of(features)}{choice}.html"
         return write_contact_sheet(self.store.open(features), path, slides)
 
     def _embed(

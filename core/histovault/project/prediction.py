@@ -87,6 +87,7 @@ class PredictionVerbs(ModelVerbs, EmbeddingVerbs):
             model: `NAME`, `NAME@VERSION` or `NAME@ALIAS`.
             slide: A slide file, or the id of a stored slide whose file is still in its place.
             out: A folder, or the overlay's own name ending in `.png`. Default: inside the project.
+                In a folder, the files of another model, target or slide are never replaced.
             overlap: For a smoother overlay, such as 0.85, which embeds 44 times as many tiles.
             target: One of several targets, or a class as `TARGET=CLASS`. Default: the first, and the
                 likeliest class.
@@ -106,9 +107,8 @@ class PredictionVerbs(ModelVerbs, EmbeddingVerbs):
         patients = None if patients is None else patients_of(patients, [file.id])
         finer = finder.overlapping(file, inputs.records[file.id], overlap) if overlap else None
         place = Path(out or self.path / "heatmaps" / f"{key_of(version.name)}@{version.number}").expanduser()
-        png = place if place.suffix.lower() == ".png" else place / f"{file.id}.png"
         subject = Subject(version, finder.saved, inputs, file, patients)
-        return draw(subject, finer, target, png.absolute(), settings.get("slide_mpp"))
+        return draw(subject, finer, target, place.absolute(), settings.get("slide_mpp"))
 
     def _finder(
         self, model: str, features: str | None, cohort: Cohort | None, settings: Mapping[str, Any]

@@ -4,7 +4,7 @@ import json
 import textwrap
 import warnings
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +14,7 @@ from matplotlib.cm import ScalarMappable
 from matplotlib.colors import ListedColormap
 from matplotlib.figure import Figure
 from PIL import Image
+from PIL.PngImagePlugin import PngImageFile
 
 from histovault.slides.slide import Slide
 
@@ -112,6 +113,13 @@ def write_geojson(path: Path, tiles: pd.DataFrame, origin_px: tuple[int, int]) -
         for (x, y, side), colour, measurements in zip(boxes, colours, measures, strict=True)
     ]
     path.write_text(json.dumps({"type": "FeatureCollection", "features": features}), encoding="utf-8")
+
+
+def caption_of(path: Path) -> str:
+    """The caption of a picture that was written here, and nothing for any other file."""
+    with suppress(OSError, SyntaxError, ValueError), PngImageFile(path) as picture:
+        return str(picture.info.get("Description", ""))
+    return ""
 
 
 def _lettering() -> AbstractContextManager[object]:
