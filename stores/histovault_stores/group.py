@@ -19,7 +19,7 @@ from histovault_stores.recipe import Recipe
 from histovault_stores.sealed import check_members, schema_of, seal, unseal
 
 _FACTS = schema_of(SlideRecord)
-_SCHEMA = {**_FACTS, "tiles": (int,), "slide": (str,), "subgroup": (str,), "arrays": (dict,)}
+_SCHEMA = {**_FACTS, "tiles": (int,), "subgroup": (str,), "arrays": (dict,)}
 _REQUIRED = ("slide", "recipe_digest", "tiles", "dtype", "has_coordinates", "arrays", "coordinate_unit")
 _SUBGROUP = re.compile(r"[\w-]{0,180}", re.ASCII)
 
@@ -62,6 +62,7 @@ def _attributes(content: bytes, what: str) -> dict[str, Any]:
     check_members(attributes, _SCHEMA, _REQUIRED, what)
     arrays, tiles = attributes["arrays"], attributes["tiles"]
     sound = {
+        "slide": isinstance(attributes["slide"], str),
         "arrays": "features" in arrays
         and ("x" in arrays) == ("y" in arrays) == attributes["has_coordinates"],
         "tiles": tiles == 0 or (tiles > 0 and attributes.get("features_digest")),

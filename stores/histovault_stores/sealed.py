@@ -14,6 +14,7 @@ FORMAT_VERSION = 1
 MAX_NUMBER = 2**63
 _SEAL = b',"crc32c":"%08x"}}'
 _SEAL_BYTES = len(_SEAL % 0)
+_HALF_CHARACTER = re.compile("[\ud800-\udfff]")
 _JSON_TYPES: dict[str, tuple[type, ...]] = {
     "int": (int, float),
     "float": (int, float),
@@ -69,5 +70,9 @@ def check_members(members: dict[str, Any], schema: Schema, required: Collection[
     for name, value in members.items():
         if (kinds := schema.get(name)) and value is not None:
             kind = type(value)
-            if kind not in kinds or (kind in (int, float) and not abs(value) < MAX_NUMBER):
+            if (
+                kind not in kinds
+                or (kind in (int, float) and not abs(value) < MAX_NUMBER)
+                or (kind is str and not value.isascii() and _HALF_CHARACTER.search(value))
+            ):
                 raise DamagedError(f"{what} has an impossible '{name}'")

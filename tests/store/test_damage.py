@@ -148,7 +148,7 @@ def resealed(path, **changes):
         *({"slide": value} for value in (None, 7, "\ud800")),
         *({"subgroup": value} for value in ("../t.zarr", "a\0b")),
         *({"arrays": {}}, {"has_coordinates": False}, {"coordinate_unit": "mm"}, {"origin_px": 3}),
-        *({"mpp": float("nan")}, {"format_version": float("inf")}, {"stale": ["why"]}),
+        *({"mpp": float("nan")}, {"format_version": float("inf")}, {"stale": ["why"]}, {"reason": "\ud800"}),
     ],
     ids=lambda changes: ascii(changes)[:40],
 )
