@@ -8,6 +8,7 @@ Files = dict[str, list[bytes | memoryview]]
 
 DESCRIPTION, RECORD = "featureset.json", "zarr.json"
 SLIDES, STAGING = "slides", "staging"
+MEANS = "cache/means"
 ABANDONED_AFTER_S = 24 * 3600
 
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, TypeVar
 
-from histovault_stores.backend import RECORD, SLIDES, Backend
+from histovault_stores.backend import MEANS, RECORD, SLIDES, Backend
 from histovault_stores.bag import Bag, SlideRecord
 from histovault_stores.errors import DamagedError, MissingSlideError, StoreError
 from histovault_stores.group import Group, encode_group
@@ -143,7 +143,7 @@ class FeatureSet:
 
         Its arrays are kept. A slide that is absent or damaged is out of service already, and is left alone.
         """
-        self._set_stale(slide, reason or "No reason was given.")
+        self._set_stale(slide, reason.encode(errors="replace").decode() or "No reason was given.")
 
     def clear_stale(self, slide: str) -> SlideRecord | None:
         """Put a stale slide back into service. Returns its record, or `None` if it is absent or damaged."""
@@ -174,8 +174,9 @@ class FeatureSet:
         return record
 
     def discard(self, slide: str) -> None:
-        """Remove one slide, if the set holds it."""
+        """Remove one slide, if the set holds it, and the cache that may hold its mean."""
         self.backend.delete(_folder(key_of(slide)))
+        self.backend.delete(MEANS)
 
     def sweep(self) -> None:
         """Remove what killed writers left behind. It is safe while others write."""

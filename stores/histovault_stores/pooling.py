@@ -12,6 +12,7 @@ import numpy as np
 import xarray as xr
 import xxhash
 
+from histovault_stores.backend import MEANS
 from histovault_stores.bag import SlideRecord
 from histovault_stores.errors import StoreError
 
@@ -20,7 +21,6 @@ if TYPE_CHECKING:
 
     from histovault_stores.feature_set import FeatureSet
 
-CACHE = "cache/means"
 CHECKSUM_BYTES = 8
 TILES_PER_TASK = 20_000
 
@@ -37,7 +37,7 @@ def pooled_vectors(
         means.update(zip(lacking, _computed(feature_set, list(lacking.values()), client), strict=True))
         content = np.array(list(means.items()), row_type).tobytes()
         with suppress(OSError, StoreError):  # the store may be read-only
-            feature_set.backend.put(CACHE, content + xxhash.xxh3_64_digest(content))
+            feature_set.backend.put(MEANS, content + xxhash.xxh3_64_digest(content))
     vectors = np.array([means[record.features_digest] for _, record in slides], np.float32)
     coordinates = {
         "slide": np.array([slide for slide, _ in slides], object),
@@ -49,7 +49,7 @@ def pooled_vectors(
 
 
 def _cached(feature_set: FeatureSet, row_type: np.dtype) -> dict[str | None, np.ndarray]:
-    stored = memoryview(feature_set.backend.read(CACHE) or b"")
+    stored = memoryview(feature_set.backend.read(MEANS) or b"")
     content, checksum = stored[:-CHECKSUM_BYTES], stored[-CHECKSUM_BYTES:]
     if checksum != xxhash.xxh3_64_digest(content) or len(content) % row_type.itemsize:
         return {}

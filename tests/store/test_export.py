@@ -1,11 +1,16 @@
+import hashlib
+from dataclasses import replace
+from pathlib import Path
+
 import h5py
 import numpy as np
 import pytest
 import torch
 
 import histovault as hv
+from histovault.importing import stamp_names
 from histovault_stores.bag import Bag, SlideRecord
-from support.stores import bag
+from support.stores import RECIPE, bag
 
 BAG = bag(6)
 COORDS = np.column_stack([BAG.x, BAG.y])
@@ -101,7 +106,63 @@ def test_export_stays_in_its_folder_and_spares_what_is_there(cli, project, local
     local.write("../up", BAG)
     assert cli("export", "set", "out", "--format", "trident").status == 0
     assert sorted(path.name for path in (tmp_path / "out").iterdir()) == ["%2E.%2Fup.h5", "a.1.h5"]
+    h5py.File(tmp_path / "out" / "a.1.h5", "w").close()
     again = cli("export", "set", "out", "--format", "trident")
     assert again.status == 2 and "--overwrite" in again.err
     assert cli("export", "set", "out", "--format", "trident", "--overwrite").status == 0
     assert "Did you mean 'trident'" in cli("export", "set", "new", "--format", "tridnet").err
+
+
+@pytest.mark.parametrize(("layout", "finished"), [("trident", 1), ("stamp", 1), ("clam", 3)])
+def test_an_export_that_was_killed_goes_on(project, local, tmp_path, monkeypatch, layout, finished):
+    local.write("b", BAG, SlideRecord(mpp=0.5))
+    project.export_features("set", tmp_path / "whole", layout)
+    renames, rename = iter(range(finished)), Path.replace
+
+    def dying(path, target):
+        if next(renames, None) is None:
+            path.rename(path.with_suffix(".12345"))  # as a process that is gone leaves it
+            raise KeyboardInterrupt
+        rename(path, target)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("histovault.importing.outcomes.DEFAULT_THREADS", 1)
+        patch.setattr(Path, "replace", dying)
+        project.export_features("set", tmp_path / "out", layout)
+    resumed = project.export_features("set", tmp_path / "out", layout)
+    assert resumed["status"].tolist() == ["cached", "written", "empty"]
+    whole, out = (
+        {path.name: path.read_bytes() for path in (tmp_path / name).rglob("*.*")} for name in ("whole", "out")
+    )
+    assert out == whole
+    local.write("b", bag(seed=1), SlideRecord(mpp=0.5))
+    with pytest.raises(hv.InputError, match=r"b\.h5 is there already"):
+        project.export_features("set", tmp_path / "out", layout)
+
+
+@pytest.mark.parametrize(
+    ("encoder", "width", "weights", "word", "expected"),
+    [
+        ("conch-v1.5", 768, None, None, "conch1_5"),
+        ("uni_v2", 1536, None, None, "uni2"),
+        ("ctranspath", 768, None, None, "ctranspath"),
+        ("ctranspath", 768, b"CHIEF", None, "chief-ctranspath"),
+        ("ctranspath", 768, b"tuned", None, "histovault-ctranspath"),
+        ("uni", 1024, b"local", "uni", "uni"),
+        ("virchow2", 2560, None, None, "histovault-virchow2"),
+        ("virchow2", 1280, None, None, "virchow2"),
+        ("uni-tuned", 1024, None, None, "histovault-uni-tuned"),
+    ],
+)
+def test_stamp_gets_its_own_name_only_for_its_own_features(
+    project, tmp_path, monkeypatch, encoder, width, weights, word, expected
+):
+    monkeypatch.setitem(stamp_names.CHECKPOINTS, hashlib.sha256(b"CHIEF").hexdigest(), "chief-ctranspath")
+    (tmp_path / "weights").write_bytes(weights or b"")
+    recipe = replace(RECIPE, encoder=encoder, width=width, source=weights and f"file:{tmp_path}/weights")
+    project.store.create("f", recipe).write("s", bag(width=width), SlideRecord(mpp=0.5))
+    project.export_features("f", tmp_path / "out", "stamp", extractor=word)
+    with h5py.File(tmp_path / "out" / "s.h5") as file:
+        assert file.attrs["extractor"] == expected
+    project.import_features(tmp_path / "out", "back")
+    assert project.features("back").recipe.encoder == encoder

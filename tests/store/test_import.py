@@ -1,3 +1,4 @@
+import errno
 import json
 import os
 from concurrent.futures import ThreadPoolExecutor
@@ -328,3 +329,144 @@ def test_two_imports_at_once_share_one_new_set(project, folder):
         tables = list(threads.map(project.import_features, [folder] * 2, ["f"] * 2))
     assert all(set(table["status"]) <= {"written", "cached"} for table in tables)
     assert project.verify_features("f")["status"].tolist() == ["stored"] * 20
+
+
+def test_slideflow_bags_get_their_corners(project, folder, tmp_path):
+    for slide in "ab":
+        torch.save(torch.from_numpy(VECTORS), folder / f"{slide}.pt")
+        np.savez(folder / f"{slide}.index.npz", COORDS + 112)
+    assert statuses(project.import_features(sorted(folder.iterdir()), "bare")) == dict.fromkeys(
+        "ab", "written"
+    )
+    assert np.array_equal(coordinates(project.features("bare").read("a")), COORDS + 112)
+    assert "centres" in project.export_features("bare", tmp_path / "refused", "trident")["reason"][0]
+    (folder / "bags_config.json").write_text(json.dumps({"tile_px": 224, "tile_um": 112, "normalizer": None}))
+    project.import_features(folder, "sized")
+    project.export_features("sized", tmp_path / "out", "trident", slide_mpp=0.5)
+    with h5py.File(tmp_path / "out" / "a.h5") as file:
+        assert np.array_equal(file["coords"], COORDS)
+    project.import_features(folder, "sized", slide_mpp=0.5)
+    assert np.array_equal(coordinates(project.features("sized").read("a")), COORDS)
+    np.savez(folder / "a.index.npz", COORDS[:2])
+    np.savez(folder / "lost.index.npz", COORDS)
+    table = project.import_features(folder, "sized")
+    assert statuses(table) == {"a": "failed", "b": "cached", "lost.index": "failed"}
+    assert "coordinates and no features" in table["reason"][2]
+
+
+def test_one_slide_in_the_shapes_that_scripts_save(project, folder, tmp_path):
+    tensor = torch.from_numpy(VECTORS)
+    np.save(folder / "stacked.npy", VECTORS[:, None])
+    np.save(folder / "pooled.npy", VECTORS[:, :, None, None])
+    np.save(folder / "pooled_coords.npy", COORDS)
+    torch.save(list(tensor[:, None]), folder / "listed.pt")
+    torch.save({"features": tensor, "coords": [tuple(pair) for pair in COORDS]}, folder / "pairs.pt")
+    names = np.array(["a", None])
+    torch.save(
+        {"feats": np.asfortranarray(VECTORS, ">f8"), "coords": COORDS, "names": names}, folder / "numpy.pt"
+    )
+    table = project.import_features(folder, "f")
+    assert statuses(table) == dict.fromkeys(["listed", "numpy", "pairs", "pooled", "stacked"], "written")
+    for slide in table["slide"]:
+        stored = project.features("f").read(slide)
+        assert np.array_equal(stored.features, VECTORS)
+        assert slide in ("listed", "stacked") or np.array_equal(coordinates(stored), COORDS)
+    torch.save({"features": np.array([Trap(tmp_path / "sprung")])}, folder / "trap.pt")
+    torch.save({"features": names}, folder / "objects.pt")
+    failed = project.import_features([folder / "objects.pt", folder / "trap.pt"], "f")["reason"]
+    assert "array of object" in failed[0] and "could run code" in failed[1]
+    assert not (tmp_path / "sprung").exists() and np.ndarray not in torch.serialization.get_safe_globals()
+
+
+def test_a_table_without_ids_is_one_slide(project, folder):
+    frame = pd.DataFrame(VECTORS)
+    frame.to_csv(folder / "dsmil.csv", index=False)
+    frame.to_csv(folder / "indexed.csv")
+    frame.add_prefix("f").assign(x=COORDS[:, 0], y=COORDS[:, 1]).to_csv(folder / "placed.csv.gz", sep=";")
+    frame.set_axis(pd.Index(list("uvwxyz"), name="Patch name")).to_csv(folder / "named.csv")
+    table = project.import_features([folder, folder / "placed.csv.gz", folder / "named.csv"], "f")
+    assert statuses(table) == dict.fromkeys(["dsmil", "indexed", "named", "placed"], "written")
+    assert all(
+        np.array_equal(project.features("f").read(slide).features, VECTORS) for slide in table["slide"]
+    )
+    assert np.array_equal(coordinates(project.features("f").read("placed")), COORDS)
+
+
+def test_ids_are_told_from_row_numbers(project, folder):
+    frame, path = pd.DataFrame(VECTORS[:3]), folder / "v.csv"
+    for ids in (["007", "008", "009"], [1001, 1002, 1003], ["0.svs", "1.svs", "b.svs"]):
+        frame.set_axis(ids).to_csv(path)
+        assert project.import_features(path, "f")["slide"].tolist() == [
+            str(i).removesuffix(".svs") for i in ids
+        ]
+    frame.set_axis(pd.Index(list("abc"), name="name")).reset_index().to_csv(path)
+    assert project.import_features(path, "f")["slide"].tolist() == list("abc")
+    for write, cause in (
+        (frame.set_axis([1, 2, 3]).to_csv, "may number its rows or name its slides"),
+        (frame.assign(label=1).to_csv, "no column of slide ids"),
+        (lambda path: frame.set_axis(list("abc")).to_csv(path, header=False), "Add a header"),
+    ):
+        write(path)
+        with pytest.raises(hv.InputError, match=cause):
+            project.import_features(path, "f")
+
+
+def test_no_file_that_looks_like_features_is_passed_over_in_silence(cli, folder):
+    np.save(folder / "a.npy", VECTORS)
+    for name in (
+        "b.pkl",
+        "c.safetensors",
+        "d.csv",
+        "e.h5.gz",
+        "patches/f.h5",
+        "patches/a_patches.h5",
+        "log.txt",
+    ):
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).touch()
+    outcome = cli("import", folder, "--features", "f")
+    named = {path.name for path in folder.rglob("*.*") if str(path) in outcome.err}
+    assert outcome.status == 0 and named == {"b.pkl", "c.safetensors", "d.csv", "e.h5.gz", "f.h5"}
+
+
+def test_a_set_is_extended_by_its_own_facts(project, folder):
+    np.save(folder / "a.npy", VECTORS)
+    project.import_features(folder, "f", encoder="uni", tile_px=256, mpp=0.5, slide_mpp=0.25)
+    np.save(folder / "b.npy", VECTORS)
+    assert statuses(project.import_features(folder, "f")) == {"a": "cached", "b": "written"}
+    np.save(folder / "a.npy", VECTORS[:2])
+    trident(folder / "c.h5", encoder="virchow")
+    table = project.import_features(folder, "f", mpp=0.5)
+    assert statuses(table) == {"a": "written", "b": "cached", "c": "failed"}
+    assert (project.features("f").record("a").mpp, project.features("f").record("a").tile_level0_px) == (
+        0.25,
+        512,
+    )
+
+
+def test_a_file_overwritten_by_a_bad_one_makes_its_slides_stale(project, folder, monkeypatch):
+    for slide in ("cut", "nan", "narrow", "unmounted", "unreadable"):
+        np.save(folder / f"{slide}.npy", VECTORS)
+    np.savez(folder / "many.npz", slide_id=list("xxxyyy"), features=VECTORS)
+    project.import_features(folder, "f")
+    (folder / "cut.npy").write_bytes(b"\x93NUMPY")
+    (folder / "many.npz").write_bytes(b"PK")
+    np.save(folder / "nan.npy", VECTORS * np.nan)
+    np.save(folder / "narrow.npy", VECTORS[:, :4])
+    (folder / "unmounted.npy").unlink()
+    (folder / "unmounted.npy").symlink_to(folder / "mount" / "unmounted.npy")
+    (folder / "unreadable.npy").touch()
+    real_open = Path.open
+
+    def failing_open(path, *arguments, **options):
+        if path.name == "unreadable.npy":
+            raise OSError(errno.EIO, "Input/output error")
+        return real_open(path, *arguments, **options)
+
+    monkeypatch.setattr(Path, "open", failing_open)
+    assert project.import_features(folder, "f")["status"].tolist() == ["failed"] * 8
+    stale = [slide for slide, record in project.features("f").records().items() if record.stale]
+    assert stale == ["cut", "nan", "narrow", "x", "y"]
+    np.save(folder / "cut.npy", VECTORS)
+    assert statuses(project.import_features(folder, "f"))["cut"] == "written"
+    assert np.array_equal(project.features("f").read("cut").features, VECTORS)

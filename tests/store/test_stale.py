@@ -76,3 +76,19 @@ def test_no_model_learns_from_or_scores_a_stale_slide(tmp_path):
     tiles.clear_stale("000.1")
     project.aggregate("toy", model="m", features="vectors")
     assert project.features("vectors").record("000.1").status == "stored"
+
+
+def test_a_removed_slide_takes_its_vector_and_its_mean_along(tmp_path):
+    project, table = toy_project(tmp_path / "vault", patients=24)
+    trainer(project, table)(aggregator="abmil", settings=TINY | {"epochs": 1}, model="m", folds=2)
+    tiles = project.features("toy")
+    project.store.create("other lab", tiles.recipe).write("001.0", tiles.read("002.0"))
+    made = {name: project.aggregate(name, model="m").attrs["features"] for name in ("toy", "other lab")}
+    mean = tiles.pooled().sel(slide="001.0").values.tobytes()
+    assert mean in tiles.backend.read("cache/means")
+    project.remove_features("toy", slides=["001.0"], force=True)
+    project.aggregate("toy", model="m")
+    assert project.features(made["toy"]).slides() == tiles.slides() and "001.0" not in tiles
+    assert project.features(made["other lab"]).slides() == ["001.0"]
+    tiles.pooled()
+    assert mean not in tiles.backend.read("cache/means")

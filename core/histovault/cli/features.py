@@ -47,7 +47,7 @@ def import_features(
     project: ProjectOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Import features from TRIDENT, CLAM, STAMP, slide2vec, arrays or tables."""
+    """Import features from TRIDENT, CLAM, STAMP, slide2vec, Slideflow, arrays or tables."""
     slides = Project(project).import_features(
         files,
         features,
@@ -70,11 +70,16 @@ def export_features(
     ],
     slide_mpp: SlideMppOption = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace files that are there.")] = False,
+    extractor: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Your word that they are this STAMP extractor's.")
+    ] = None,
     project: ProjectOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Write a feature set as TRIDENT, CLAM or STAMP files."""
-    slides = Project(project).export_features(name, folder, layout, slide_mpp=slide_mpp, overwrite=overwrite)
+    slides = Project(project).export_features(
+        name, folder, layout, slide_mpp=slide_mpp, overwrite=overwrite, extractor=extractor
+    )
     report_slides(name, slides, as_json)
 
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import errno
 import secrets
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -19,12 +20,15 @@ from histovault.importing.stated import StatedFacts, contradictions, with_tile_s
 from histovault_stores.bag import Bag, SlideRecord
 from histovault_stores.feature_set import FeatureSet
 from histovault_stores.foreign.parts import ForeignSlide
+from histovault_stores.foreign.tensors import sidecar_of
+from histovault_stores.group import digest_of
 from histovault_stores.precision import all_finite
 from histovault_stores.recipe import Recipe
 from histovault_stores.store import FeatureStore
 
 VOTERS = 5
 MEASURABLE_FACTS = ("width", "level", "tile_um", "tile_px")
+STATED_FACTS = ("encoder", "tile_um", "tile_px")
 
 
 @dataclass
@@ -35,18 +39,20 @@ class Import:
     name: str
     stated: StatedFacts
     same_recipe_as: str | None = None
-    _loaded: dict[str, ForeignSlide | str] = field(default_factory=dict, init=False)
+    _loaded: dict[str, ForeignSlide | StoreError] = field(default_factory=dict, init=False)
 
     def run(self, sources: Sequence[Source], threads: int | None = None) -> pd.DataFrame:
         """Import the slides that are not stored yet, and say what happened to each."""
         vouched = self.store.open(self.same_recipe_as).recipe if self.same_recipe_as else None
         existing = self._existing(vouched)
         before = existing.records(source.slide for source in sources) if existing else {}
-        stamps = {path: self._stamp(path) for path in {source.path for source in sources}}
+        if existing and self.stated.mpp and not self.stated.tile_px:
+            self.stated = replace(self.stated, tile_px=existing.recipe.tile_px)
+        stamps = {path: _stamp(path) for path in {source.path for source in sources}}
         outcomes, pending = [], []
         for source in sources:
             record = before.get(source.slide)
-            if record and (record.stamp, record.source_path) == (stamps[source.path], str(source.path)):
+            if record and self._stands(record, source.path, stamps[source.path]):
                 outcomes.append(_stored(source.slide, record, "cached"))
             else:
                 pending.append(source)
@@ -58,15 +64,31 @@ class Import:
         expected = usual if vouched and usual else replace(feature_set.recipe, unknowns_id=None)
 
         def one(source: Source) -> Outcome:
+            older = before.get(source.slide)
             try:
                 slide = self._fitted(source, feature_set, expected)
-                _refuse_replacing_another(feature_set, source, slide, before.get(source.slide))
-                record = replace(slide.record, stamp=stamps[source.path], source_path=str(source.path))
+                _refuse_replacing_another(source, slide, older)
+                if older and older.mpp_source == "option" and not slide.record.mpp:
+                    slide = slide.stating(mpp=older.mpp, mpp_source="option")
+                slide = with_tile_size(slide, feature_set.recipe)
+                stamp = f"{stamps[source.path]}:{self.stated.slide_mpp or ''}"
+                record = replace(slide.record, stamp=stamp, source_path=str(source.path))
                 return _stored(source.slide, feature_set.write(source.slide, slide.bag, record), "written")
             except StoreError as error:
+                if stamps[source.path] and not _is_machine_fault(error):
+                    faults[source] = str(error)
                 return Outcome(source.slide, "failed", reason=str(error))
 
-        return outcome_table(outcomes + outcomes_of("Importing", one, pending, threads))
+        faults: dict[Source, str] = {}
+        outcomes += outcomes_of("Importing", one, pending, threads)
+        stale = _mark_stale(feature_set, before, faults, stamps)
+        return outcome_table([stale.pop(outcome.slide, outcome) for outcome in outcomes] + [*stale.values()])
+
+    def _stands(self, record: SlideRecord, path: Path, stamp: str) -> bool:
+        """Whether a stored slide came from this very file. A pixel size stated earlier is kept."""
+        stored_stamp, _, slide_mpp = (record.stamp or "").rpartition(":")
+        same_file = (stored_stamp, record.source_path) == (stamp, str(path))
+        return same_file and not record.stale and str(self.stated.slide_mpp or slide_mpp) == slide_mpp
 
     def _existing(self, vouched: Recipe | None) -> FeatureSet | None:
         if self.name not in self.store:
@@ -87,25 +109,18 @@ class Import:
             if getattr(recipe, name) is None or contradictions(vars(recipe), {name: value})
         }
 
-    def _stamp(self, path: Path) -> str:
-        file = path if path.exists() else Path(str(path).partition("#")[0])  # a workbook's sheet
-        with suppress(OSError):  # a broken link fails when it is read
-            status = file.stat()
-            return f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}:{self.stated.slide_mpp or ''}"
-        return ""
-
-    def _load(self, source: Source) -> ForeignSlide | str:
+    def _load(self, source: Source) -> ForeignSlide | StoreError:
         """The slide with the stated facts, or why it cannot be had."""
         if source.slide in self._loaded:
             return self._loaded.pop(source.slide)
         try:
             slide = source.load()
         except StoreError as error:
-            return str(error)
+            return error
         try:
             return self.stated.applied_to(slide) if len(slide.bag) else slide
         except (StoreError, InputError) as error:
-            return f"{source.path}: {error}"
+            return StoreError(f"{source.path}: {error}")
 
     def _usual_recipe(self, sources: Sequence[Source]) -> Recipe | None:
         """The commonest recipe among a few of the files, so that one odd file does not fail the others."""
@@ -143,8 +158,8 @@ class Import:
 
     def _without_a_set(self, source: Source) -> Outcome:
         slide = self._load(source)
-        if isinstance(slide, str):
-            return Outcome(source.slide, "failed", reason=slide)
+        if isinstance(slide, StoreError):
+            return Outcome(source.slide, "failed", reason=str(slide))
         if len(slide.bag):
             reason = f"{source.path} holds NaN or infinite values. Extract it again, in float32 if need be."
             return Outcome(source.slide, "failed", reason=reason)
@@ -152,10 +167,13 @@ class Import:
 
     def _fitted(self, source: Source, feature_set: FeatureSet, expected: Recipe) -> ForeignSlide:
         slide = self._load(source)
-        if isinstance(slide, str):
-            raise StoreError(slide)
+        if isinstance(slide, StoreError):
+            raise slide
         if not len(slide.bag):
             return replace(slide, bag=Bag(np.empty((0, feature_set.recipe.width))))
+        # What neither the file nor an option states is as the set has it.
+        unstated = [name for name in STATED_FACTS if getattr(slide.recipe, name) is None]
+        slide = slide.stating(**{name: getattr(expected, name) for name in unstated})
         differences = _measurable_differences(slide.recipe, feature_set.recipe) or slide.recipe.differences(
             expected
         )
@@ -165,7 +183,7 @@ class Import:
                 "Import it under another name, or state what is unknown with --encoder, --tile-px and --mpp, "
                 "or with --same-recipe-as."
             )
-        return with_tile_size(slide, feature_set.recipe)
+        return slide
 
 
 def _measurable_differences(ours: Recipe, theirs: Recipe) -> list[str]:
@@ -176,16 +194,53 @@ def _stored(slide: str, record: SlideRecord, status: str) -> Outcome:
     return Outcome(slide, status if record.tiles else "empty", record.tiles, record.reason)
 
 
-def _refuse_replacing_another(
-    feature_set: FeatureSet, source: Source, slide: ForeignSlide, older: SlideRecord | None
-) -> None:
+def _stamp(path: Path) -> str:
+    """The sizes and times of change of a file and its coordinates. Nothing if it cannot be reached."""
+    file = path if path.exists() else Path(str(path).partition("#")[0])  # a workbook's sheet
+    with suppress(OSError):
+        found = [part.stat() for part in (file, sidecar_of(file)) if part]
+        return "+".join(f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}" for status in found)
+    return ""
+
+
+def _is_machine_fault(error: BaseException | None) -> bool:
+    """Whether a disk, a permission or the memory failed. Readers raise `OSError` for bad content too."""
+    if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
+        return True
+    return isinstance(error, MemoryError) or (error is not None and _is_machine_fault(error.__cause__))
+
+
+def _mark_stale(
+    feature_set: FeatureSet,
+    records: Mapping[str, SlideRecord],
+    faults: Mapping[Source, str],
+    stamps: Mapping[Path, str],
+) -> dict[str, Outcome]:
+    """Take the slides out of service whose files have changed, and now fail."""
+    by_slide = {(str(source.path), source.slide): why for source, why in faults.items()}
+    # A damaged archive fails under its own name, so its slides are sought in the whole set.
+    by_file = {
+        str(source.path): why
+        for source, why in faults.items()
+        if source.path.name.lower() == f"{source.slide.lower()}.npz" and source.slide not in records
+    }
+    marked = {}
+    for slide, record in (feature_set.records() if by_file else records).items():
+        path = record.source_path or ""
+        why = by_slide.get((path, slide)) or by_file.get(path)
+        if why and (record.stamp or "").rpartition(":")[0] != stamps[Path(path)]:
+            feature_set.mark_stale(slide, f"Its file has changed, and now fails: {why}")
+            marked[slide] = Outcome(slide, "failed", reason=f"{why} Its stored features are marked stale.")
+    return marked
+
+
+def _refuse_replacing_another(source: Source, slide: ForeignSlide, older: SlideRecord | None) -> None:
     """A file may replace its own earlier state, or a copy of itself. Two labs' `1.pt` are two slides."""
     if older is None or not older.tiles or older.source_path == str(source.path):
         return
-    stored, features = feature_set.read(source.slide), slide.bag.features
     with np.errstate(over="ignore"):
-        same = np.array_equal(stored.features, features.astype(stored.features.dtype))
-    if not same or (stored.x is not None and slide.bag.x is None):
+        same = digest_of(slide.bag.features.astype(older.dtype)) == older.features_digest
+    if not same or (older.has_coordinates and slide.bag.x is None):
         lacks = "no coordinates" if same else "other features"
         raise StoreError(
             f"The set has this slide from {older.source_path}, and {source.path} has {lacks}. "

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import re
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from pathlib import Path
@@ -15,9 +17,17 @@ from histovault.errors import InputError, StoreError, listing
 from histovault.slides.sources import files_below, require_utf8
 from histovault_stores.foreign.parts import ForeignSlide, foreign_slide
 from histovault_stores.foreign.reading import READERS, blaming, read_slide
-from histovault_stores.foreign.tensors import COORDINATES, archived_slides, read_archive
+from histovault_stores.foreign.tensors import COORDINATES, archived_slides, read_archive, sidecar_of
 
 _TABLE = re.compile(r"\.(csv|tsv|txt|xls[xm]?|parquet)(\.gz|#.*)?$", re.IGNORECASE)
+_LOOKS_LIKE_FEATURES = re.compile(
+    r"\.(csv|tsv|xls[xm]?|parquet|feather|arrow|pkl|pickle|joblib|safetensors|mat|h5ad|he5|hdf"
+    r"|tfrecords?|h5|pt|np[yz])(\.(gz|bz2|xz|zst))?$",
+    re.IGNORECASE,
+)
+_BARE_ARRAY = re.compile(rb"0([,\t]\d+)+\r?\n-?\d+\.[\de+-]+[,\t]|[,\t]0([,\t]\d+)+\r?\n0[,\t]")
+MAX_HEADER_BYTES = 1 << 16
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -31,32 +41,40 @@ class Source:
 
 def find_sources(inputs: Iterable[str | os.PathLike[str]]) -> list[Source]:
     """Every slide in these files and folders. Two sources of one id are refused."""
-    from histovault.cohort.ids import slide_stem
+    from histovault.importing.vector_tables import table_slides
 
+    files: dict[Path, None] = {}
+    passed_over: list[Path] = []
+    for name in inputs:
+        path = Path(os.path.abspath(Path(name).expanduser()))  # noqa: PTH100  # `resolve` loses a link's name
+        taken, others = _search(path) if path.is_dir() else ([_named_file(path)], [])
+        files |= dict.fromkeys(taken)
+        passed_over += others
+    sidecars = {sidecar_of(path) for path in files if path.suffix.lower() in READERS}
     archives, sources = _Archives(), []
-    for path in dict.fromkeys(file for name in inputs for file in _files(Path(name).expanduser())):
+    for path in (path for path in files if path not in sidecars):
         require_utf8(path)
-        if _TABLE.search(path.name):
-            from histovault.importing.vector_tables import table_slides
-
-            sources += [Source(slide, path, load) for slide, load in table_slides(path)]
+        if _holds_tiles(path):
+            sources.append(Source(_slide_of(path), path, partial(_table_of_tiles, path)))
+        elif _TABLE.search(path.name):
+            sources += [Source(slide or _slide_of(path), path, load) for slide, load in table_slides(path)]
         elif slides := archives.slides(path):
             sources += [Source(slide, path, partial(archives.load, path, slide)) for slide in slides]
         else:
-            sources.append(Source(slide_stem(path.stem), path, partial(read_slide, path)))
+            sources.append(Source(_slide_of(path), path, partial(read_slide, path)))
+    _report(sorted(set(passed_over) - files.keys()), {source.slide for source in sources})
     return _one_for_each_slide(sources)
 
 
-def _files(path: Path) -> list[Path]:
-    path = Path(os.path.abspath(path))  # noqa: PTH100  # unlike `resolve`, it keeps a link's own name
-    if path.is_dir():
-        if found := sorted(_feature_files(path)):
-            return found
-        raise InputError(
-            f"{path} holds no feature files ({', '.join(READERS)}). Name a table by its own path."
-        )
+def _slide_of(path: Path) -> str:
+    from histovault.cohort.ids import slide_stem
+
+    return slide_stem(_TABLE.sub("", path.name) if _TABLE.search(path.name) else path.stem)
+
+
+def _named_file(path: Path) -> Path:
     if _TABLE.search(path.name):
-        return [path]
+        return path
     if not path.exists():
         raise InputError(f"{path} does not exist. Name feature files, or folders of them.")
     if path.suffix.lower() not in READERS:
@@ -64,14 +82,59 @@ def _files(path: Path) -> list[Path]:
             f"{path} is no feature file. Name {', '.join(READERS)} files or a table of vectors; "
             "slides go to `histovault embed`."
         )
-    return [path]
+    return path
 
 
-def _feature_files(folder: Path) -> Iterator[Path]:
-    """The feature files under a folder, without the files that hold only coordinates."""
-    for path in files_below(folder, skipped_folder="patches"):
-        if path.suffix.lower() in READERS and not path.stem.endswith(COORDINATES):
-            yield path
+def _search(folder: Path) -> tuple[list[Path], list[Path]]:
+    """The feature files under a folder, and the other files that look like some."""
+    taken, others = [], []
+    for path in sorted(files_below(folder, skipped_folder="")):
+        if path.suffix.lower() in READERS:
+            only_tiling = path.stem.endswith(COORDINATES) or "patches" in path.parts[len(folder.parts) : -1]
+            (others if only_tiling else taken).append(path)
+        elif _LOOKS_LIKE_FEATURES.search(path.name) or path.parent.suffix == ".zarr":
+            others.append(path.parent if path.parent.suffix == ".zarr" else path)
+    if taken := taken or list(filter(_holds_tiles, others)):
+        return taken, others
+    unread = f", only {listing((path.name for path in others), 3)}" if others else ""
+    raise InputError(
+        f"{folder} holds no feature files ({', '.join(READERS)}){unread}. Name a table by its own path."
+    )
+
+
+def _report(passed_over: list[Path], slides: set[str]) -> None:
+    """Name the files that may hold a slide which is not imported."""
+    stems = (
+        (path, _slide_of(path).removesuffix(COORDINATES).removesuffix("_patches")) for path in passed_over
+    )
+    if unread := [path for path, slide in stems if slide not in slides]:
+        logger.warning(
+            "These files are not imported: %s. If they hold features, name them by their own paths, "
+            "saved as %s or a table.",
+            *(listing(unread), ", ".join(READERS)),
+        )
+
+
+def _holds_tiles(path: Path) -> bool:
+    """Whether a file starts as pandas writes a bare array. Such a table need not be read for its ids."""
+    if path.suffix.lower() not in (".csv", ".tsv") or not path.is_file():
+        return False
+    with suppress(OSError), path.open("rb") as file:
+        return bool(_BARE_ARRAY.match(file.read(MAX_HEADER_BYTES)))
+    return False
+
+
+def _table_of_tiles(path: Path) -> ForeignSlide:
+    from histovault.importing.vector_tables import table_slides
+
+    try:
+        (slide, load), *_ = table_slides(path)
+    except InputError as error:
+        raise StoreError(str(error)) from error
+    with blaming(path):
+        if slide is not None:
+            raise StoreError("Its first column holds ids. Give that column the heading 'slide'.")
+        return load()
 
 
 def _one_for_each_slide(sources: list[Source]) -> list[Source]:
@@ -111,15 +174,15 @@ class _Archives:
     def load(self, path: Path, slide: str) -> ForeignSlide:
         with self._lock:
             content = self._read(path)
-        if isinstance(content, str):
-            raise StoreError(content)
+        if isinstance(content, StoreError):
+            raise StoreError(str(content)) from content
         with blaming(path):
             return foreign_slide("NumPy", *content[slide])
 
     @staticmethod
-    def _content_or_error(path: Path) -> dict | str:
+    def _content_or_error(path: Path) -> dict | StoreError:
         try:
             with blaming(path):
                 return read_archive(path)
         except StoreError as error:
-            return str(error)
+            return error

@@ -6,6 +6,8 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from histovault.errors import InputError, StoreError
 from histovault_stores.foreign.parts import ForeignSlide
 from histovault_stores.recipe import Recipe
@@ -74,8 +76,12 @@ def contradictions(ours: dict[str, Any], theirs: dict[str, Any]) -> list[str]:
 
 
 def with_tile_size(slide: ForeignSlide, recipe: Recipe) -> ForeignSlide:
-    """The slide with its tiles' side in level-0 pixels, where that follows from the set's recipe."""
-    record = slide.record
-    if record.tile_level0_px or not (record.mpp and recipe.tile_um):
-        return slide
-    return replace(slide, record=replace(record, tile_level0_px=recipe.tile_um / record.mpp))
+    """The slide with its tiles' side in level-0 pixels and their corners, if the recipe gives them."""
+    bag, record = slide.bag, slide.record
+    if not record.tile_level0_px and record.mpp and recipe.tile_um:
+        record = replace(record, tile_level0_px=recipe.tile_um / record.mpp)
+    if record.centred and record.tile_level0_px and bag.x is not None and bag.y is not None:
+        half_px = int(record.tile_level0_px) // 2
+        x, y = (np.subtract(centres, np.int64(half_px)) for centres in (bag.x, bag.y))
+        bag, record = replace(bag, x=x, y=y), replace(record, centred=None)
+    return replace(slide, bag=bag, record=record)

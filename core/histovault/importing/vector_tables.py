@@ -1,9 +1,9 @@
-"""Tables with one row, and so one vector, for each slide."""
+"""Tables with one row, and so one vector, for each slide; or for each tile of one slide."""
 
 import logging
 import re
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -18,16 +18,29 @@ from histovault.cohort.tables import UNNAMED, read_table
 from histovault.errors import InputError, listing
 from histovault_stores.foreign.parts import ForeignSlide, foreign_slide
 
+_FRACTION = re.compile(r"[-+]?\d*[.,]\d{3,}(e[-+]?\d+)?", re.IGNORECASE)
+_ROW_NAMES = ("index", "row", "level0")
+_TILE_NAMES = re.compile(r"(tile|patch)(id|name|index|path|file|filename)?")
+_AXES = (("x", "y"), ("coordx", "coordy"), ("xcoord", "ycoord"), ("tilex", "tiley"))
 logger = logging.getLogger(__name__)
 
 
-def table_slides(path: Path) -> list[tuple[str, Callable[[], ForeignSlide]]]:
-    """Each slide's id, and what gives its vector. A blank or a word in a vector fails that slide only."""
+def table_slides(path: Path) -> Sequence[tuple[str | None, Callable[[], ForeignSlide]]]:
+    """Each slide's id, and what gives its vector. A blank or a word in a vector fails that slide only.
+
+    A table without ids holds the tiles of one slide, whose id is `None`.
+    """
     table = read_table(path)
+    if numbers := [name for name in table.columns if _FRACTION.fullmatch(name)]:
+        raise InputError(
+            f"The first row of {path} holds numbers, such as {numbers[0]}. Add a header: slide, f0, f1, …"
+        )
     usual = columns.SLIDE_NAMES + columns.SAMPLE_NAMES + columns.PATIENT_NAMES
-    id_column = columns.usual_column(table.columns, usual) or table.columns[0]
-    if columns.bare(id_column) not in usual and _is_measured(table[id_column]):
-        raise InputError(f"{path} has no column of slide ids. Add one named 'slide'.")
+    if (id_column := columns.usual_column(table.columns, usual)) is None:
+        table = _without_row_numbers(table, path)
+        id_column = table.columns[0]
+        if _is_measured(table[id_column]):
+            return [(None, _tiles(table, path))]
     if len(nameless := table.index[table[id_column].isna()]):
         raise InputError(
             f"Rows {listing(nameless)} of {path} have no '{id_column}'. Fill it in, or remove them."
@@ -54,6 +67,43 @@ def table_slides(path: Path) -> list[tuple[str, Callable[[], ForeignSlide]]]:
         (slide_stem(slide), row.tobytes()): row for slide, row in zip(table[id_column], vectors, strict=True)
     }
     return [(slide, partial(_slide, row, named)) for (slide, _), row in rows.items()]
+
+
+def _without_row_numbers(table: pd.DataFrame, path: Path) -> pd.DataFrame:
+    """The table without a first column that only counts rows or names tiles, and so holds no slide's id."""
+    first, rest = table.iloc[:, 0], table.iloc[:, 1:]
+    heading = columns.bare(first.name)
+    if rest.empty:
+        return table
+    if _TILE_NAMES.fullmatch(heading):
+        return rest
+    is_index = heading in _ROW_NAMES or str(first.name).startswith(UNNAMED)
+    if not is_index or not first.str.fullmatch(r"0|[1-9]\d{0,8}").all():
+        return table
+    numbers = _floats(first)
+    if not _is_measured(rest.iloc[:, 0]) or np.array_equal(numbers, np.arange(len(table))):
+        return _without_row_numbers(rest, path)
+    if numbers.min() <= 1 or numbers.max() < 2 * len(table):
+        raise InputError(
+            f"The first column of {path} may number its rows or name its slides. If each row is a slide, "
+            "give that column the heading 'slide'. If each row is a tile of one slide, remove the column."
+        )
+    return table
+
+
+def _tiles(table: pd.DataFrame, path: Path) -> Callable[[], ForeignSlide]:
+    """Numbered columns, and perhaps coordinates. Any other column may be the ids, under an unusual name."""
+    by_name = {columns.bare(name): name for name in table.columns}
+    axes = next(([by_name[x], by_name[y]] for x, y in _AXES if x in by_name and y in by_name), [])
+    others = [name for name in table.columns if name not in axes]
+    if len(names := _numbered_family(others)) < len(others) or not names:
+        raise InputError(
+            f"{path} has no column of slide ids. Add one named 'slide'. If each row is a tile of one slide, "
+            "keep only numbered columns (f0, f1, …), and x and y."
+        )
+    features = np.column_stack([_floats(table[name]) for name in names])
+    coords = np.column_stack([_floats(table[name]) for name in axes]) if axes else None
+    return partial(foreign_slide, "table", features, coords)
 
 
 def _slide(vector: np.ndarray, preprocessing: dict[str, str] | None) -> ForeignSlide:

@@ -60,7 +60,7 @@ class FeatureVerbs(Workspace):
         same_recipe_as: str | None = None,
         workers: int | None = None,
     ) -> pd.DataFrame:
-        """Bring in features from TRIDENT, CLAM, STAMP or slide2vec, bare arrays, or tables of vectors.
+        """Bring in features from TRIDENT, CLAM, STAMP, slide2vec or Slideflow, bare arrays, or tables.
 
         What neither a file nor an argument states stays unknown. A rerun reads only what has changed.
 
@@ -96,23 +96,25 @@ class FeatureVerbs(Workspace):
         *,
         slide_mpp: float | None = None,
         overwrite: bool = False,
+        extractor: str | None = None,
     ) -> pd.DataFrame:
-        """Write a feature set as the files of another tool.
+        """Write a feature set as the files of another tool. A rerun goes on where it stopped.
 
         Args:
             name: The feature set.
             folder: Where the files go.
             format: `trident`, `clam` or `stamp`.
             slide_mpp: Microns per level-0 pixel, for slides that lack it, if coordinates change unit.
-            overwrite: Whether files that are there may be replaced.
+            overwrite: Write every file again, even in place of one that this export did not make.
+            extractor: STAMP's name for the features, by your word. Default: its name where that is known.
 
         Returns:
-            For each slide its `status` (`written`, `empty` or `failed`), `tiles` and `reason`.
+            For each slide its `status` (`written`, `cached`, `empty` or `failed`), `tiles` and `reason`.
         """
         from histovault.importing.exporting import export_set
 
         return export_set(
-            self.features(name), Path(folder).expanduser(), format.lower(), slide_mpp, overwrite
+            self.features(name), Path(folder).expanduser(), format.lower(), slide_mpp, overwrite, extractor
         )
 
     def verify_features(self, name: str) -> pd.DataFrame:
@@ -133,7 +135,7 @@ class FeatureVerbs(Workspace):
 
     @check_arguments
     def remove_features(self, name: str, *, slides: Iterable[str] | None = None, force: bool = False) -> None:
-        """Delete a feature set, or some of its slides.
+        """Delete a feature set; or some of its slides, with the vectors that `aggregate` made of them.
 
         Args:
             name: The feature set.
@@ -152,6 +154,9 @@ class FeatureVerbs(Workspace):
             raise InputError(
                 f"The feature set '{name}' has no slide {listing(absent)}. `features show` lists them."
             )
+        from histovault.training.slide_vectors import discard_vectors
+
+        discard_vectors(self.store, feature_set, unwanted)
         for slide in unwanted:
             feature_set.discard(slide)
 

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import logging
 import threading
 from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from histovault.errors import DamagedError, InputError, StoreError
+from histovault.errors import DamagedError, InputError, StoreError, listing
 from histovault.progress import progress
 from histovault_stores.bag import Bag, SlideRecord
 from histovault_stores.feature_set import FeatureSet
@@ -27,6 +29,7 @@ THEN = " → "
 """Joins where the tile encoder's weights came from to where the aggregator's did."""
 THREADS = 3
 """One slide is read and one written while a third is computed."""
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -104,6 +107,24 @@ def seen_by_source(vectors: FeatureSet) -> Seen | None:
     return Seen(making[1]["model"], frozenset(seen["patients"]), slides | frozenset(filter(None, own)))
 
 
+def discard_vectors(store: FeatureStore, tiles: FeatureSet, slides: Collection[str]) -> None:
+    """Remove from every set the vectors that were made of these slides' tiles."""
+    sets = []
+    for name in store.names():
+        with suppress(StoreError):  # a set that cannot be opened serves no vector
+            sets.append(store.open(name))
+    records = tiles.records(slides)
+    for vectors in sets:
+        if (making := making_of(vectors.recipe)) is None or making[0].differences(tiles.recipe):
+            continue
+        for slide, vector in vectors.records(records).items():
+            own = records[slide]
+            same_slide = vector.stamp == own.features_digest or vector.source_path == own.source_path
+            if vector.tile_set == tiles.name or (vector.tile_set is None and same_slide):
+                vectors.discard(slide)
+                logger.info("The vector of '%s' is removed from '%s' too.", slide, vectors.name)
+
+
 def write_vectors(
     store: FeatureStore, name: str, tiles: FeatureSet, encoder: SlideEncoder, slides: Collection[str] | None
 ) -> list[tuple[str, str, int, str]]:
@@ -125,6 +146,11 @@ def write_vectors(
             SEEN_FILE, seal({"patients": sorted(seen.patients), "slides": sorted(seen.slides)})
         )
     stored, turn = vectors.records(slides), threading.Lock()
+    if orphans := [slide for slide in stored if slide not in records]:
+        logger.warning(
+            "'%s' also holds %d slides that '%s' lacks: %s. `features remove --slide` drops them.",
+            *(name, len(orphans), tiles.name, listing(orphans, 3)),
+        )
 
     def make(slide: str, record: SlideRecord) -> str:
         if record.stale:
@@ -151,7 +177,7 @@ def write_vectors(
             bag = Tiles.of(tiles.read(slide), record.um_per_coordinate)
             with turn:
                 vector = encoder.encode(bag)[None]
-        vectors.write(slide, Bag(vector), replace(record, stamp=record.features_digest))
+        vectors.write(slide, Bag(vector), replace(record, stamp=record.features_digest, tile_set=tiles.name))
         return "written"
 
     def row(slide: str) -> tuple[str, str, int, str]:

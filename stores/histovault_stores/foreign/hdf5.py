@@ -11,6 +11,7 @@ import numpy as np
 
 from histovault_stores.errors import StoreError
 from histovault_stores.foreign.parts import (
+    COORDINATE_KEYS,
     ForeignSlide,
     check_size,
     features_key,
@@ -27,7 +28,9 @@ def read_hdf5(path: Path) -> ForeignSlide:
     with h5py.File(path, locking=False) as file:
         names = list(file)
         key = features_key(names)
-        arrays = {name: file[name] for name in (key, "coords", "augmented") if name in names}
+        arrays = {name: file[name] for name in (key, "augmented") if name in names}
+        if placing := [name for name in COORDINATE_KEYS if name in names]:
+            arrays["coords"] = file[placing[0]]
         features = _whole(arrays[key])
         coords = _whole(arrays["coords"]) if "coords" in arrays else None
         attributes = {
@@ -98,7 +101,9 @@ def _stamp(features: np.ndarray, coords: np.ndarray | None, attributes: Mapping[
         tile_um, tile_px = OLD_STAMP_TILE_UM, OLD_STAMP_TILE_PX
         coords = coords.astype(np.float64) * tile_um / tile_px
     return foreign_slide("STAMP", features, coords).stating(
-        encoder=text(attributes, "encoder") or text(attributes, "extractor"),
+        encoder=text(attributes, "histovault_encoder")
+        or text(attributes, "encoder")
+        or text(attributes, "extractor"),
         tile_um=tile_um,
         tile_px=tile_px,
         coordinate_unit="um",

@@ -14,6 +14,7 @@ from histovault_stores.errors import StoreError
 from histovault_stores.recipe import Recipe
 
 FEATURE_KEYS = ("features", "feats", "embeddings", "patch_embeddings", "tile_embeddings")
+COORDINATE_KEYS = ("coords", "coordinates")
 MAX_ARRAY_GB = 16
 
 
@@ -33,9 +34,8 @@ class ForeignSlide:
 
 
 def foreign_slide(tool: str, features: np.ndarray, coords: np.ndarray | None = None) -> ForeignSlide:
-    """A slide from an array of `(tiles, width)`, `(1, tiles, width)` or `(width,)`, and of `(tiles, 2)`."""
-    if features.ndim == 3 and len(features) == 1:
-        features, coords = features[0], coords[0] if coords is not None and coords.ndim == 3 else coords
+    """A slide from an array of `(tiles, width)` or `(width,)`, and one of `(tiles, 2)`."""
+    features, coords = _as_matrix(features), None if coords is None else _as_matrix(coords)
     if features.ndim not in (1, 2) or features.dtype.kind not in "fiub":
         raise StoreError(
             f"It holds {features.dtype} of shape {features.shape}. Save numbers of shape (tiles, width), "
@@ -48,6 +48,11 @@ def foreign_slide(tool: str, features: np.ndarray, coords: np.ndarray | None = N
     if features.ndim == 1:
         return ForeignSlide(Bag(features[None]), record, Recipe(width=width, level="slide"))
     if coords is None:
+        if width == 2 and (features == np.round(features)).all() and features.max() > 1:
+            raise StoreError(
+                "It holds pairs of whole numbers, which are coordinates and no features. "
+                "Put them beside the slide's features, as SLIDE_coords.npy."
+            )
         return ForeignSlide(Bag(features), record, Recipe(width=width))
     if coords.shape != (len(features), 2) or coords.dtype.kind not in "fiu":
         raise StoreError(
@@ -56,12 +61,19 @@ def foreign_slide(tool: str, features: np.ndarray, coords: np.ndarray | None = N
     return ForeignSlide(Bag(features, coords[:, 0], coords[:, 1]), record, Recipe(width=width))
 
 
+def _as_matrix(values: np.ndarray) -> np.ndarray:
+    """Without the axes of length one that batches and convolutions leave, as in `(tiles, 1, width)`."""
+    while values.ndim > 2 and 1 in values.shape:
+        values = values.squeeze(values.ndim - 1 - values.shape[::-1].index(1))
+    return values
+
+
 def features_key(keys: Any) -> str:
     """Which of a file's arrays holds the features."""
     names = [str(key) for key in keys]
     if usual := [key for key in FEATURE_KEYS if key in names]:
         return usual[0]
-    if len(names) == 1 and names[0] not in ("coords", "x", "y"):
+    if len(names) == 1 and names[0] not in (*COORDINATE_KEYS, "x", "y"):
         return names[0]
     raise StoreError(
         f"It has no array named 'features' or 'feats', only: {', '.join(names[:6]) or 'nothing'}. "

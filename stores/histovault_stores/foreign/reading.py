@@ -10,7 +10,7 @@ from pathlib import Path
 from histovault_stores.errors import StoreError
 from histovault_stores.foreign.hdf5 import read_hdf5
 from histovault_stores.foreign.parts import ForeignSlide
-from histovault_stores.foreign.tensors import read_numpy, read_torch
+from histovault_stores.foreign.tensors import read_numpy, read_torch, sidecar_of, with_sidecar
 
 READERS = {
     ".h5": read_hdf5,
@@ -33,7 +33,7 @@ def blaming(path: Path) -> Iterator[None]:
     try:
         yield
     except StoreError as error:
-        raise StoreError(f"{path}: {error}") from None
+        raise StoreError(f"{path}: {error}") from error
     except _BAD_FILE as error:
         cause = str(error).partition("\n")[0][:200] or type(error).__name__
         raise StoreError(f"{path} cannot be read ({cause}). Copy or extract it again.") from error
@@ -42,4 +42,13 @@ def blaming(path: Path) -> Iterator[None]:
 def read_slide(path: Path) -> ForeignSlide:
     """The slide in a file that holds one."""
     with blaming(path):
-        return READERS[path.suffix.lower()](path)
+        slide = READERS[path.suffix.lower()](path)
+    if (
+        len(slide.bag)
+        and slide.bag.x is None
+        and slide.recipe.level == "tile"
+        and (sidecar := sidecar_of(path))
+    ):
+        with blaming(sidecar):
+            return with_sidecar(slide, sidecar)
+    return slide

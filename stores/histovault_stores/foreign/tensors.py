@@ -1,9 +1,9 @@
-"""Bare arrays in PyTorch and NumPy files, with what slide2vec writes beside them."""
+"""Bare arrays in PyTorch and NumPy files, with what slide2vec and Slideflow write beside them."""
 
 from __future__ import annotations
 
 import json
-import pickle
+import os
 import zipfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -15,6 +15,7 @@ import numpy as np
 
 from histovault_stores.errors import StoreError
 from histovault_stores.foreign.parts import (
+    COORDINATE_KEYS,
     FEATURE_KEYS,
     ForeignSlide,
     check_size,
@@ -26,28 +27,21 @@ from histovault_stores.foreign.parts import (
 from histovault_stores.precision import storable
 
 ID_KEYS = ("slide_id", "slide_ids", "slides")
-COORDINATES = ".coordinates"
+COORDINATES, SLIDEFLOW_INDEX = ".coordinates", ".index"
+SIDECARS = (SLIDEFLOW_INDEX, "_coords")
+"""What follows a slide's id in the name of a NumPy file of its coordinates, beside its features."""
 
 
 def read_torch(path: Path) -> ForeignSlide:
     """A tensor, or a dictionary with `features` and `coords`. No code in the file is run."""
     import torch
 
+    from histovault_stores.foreign.pickles import as_array, load_named
+
     check_size(path.stat().st_size)
-    try:
-        content = torch.load(path, map_location="cpu", weights_only=True)
-    except pickle.UnpicklingError:
-        raise StoreError(
-            "It is damaged, or a pickle of more than tensors, which could run code. If you trust it, load it "
-            "yourself and save only the tensor."
-        ) from None
-    named = content if isinstance(content, Mapping) else {"features": content}
-    features_key(named)
-    arrays = {
-        key: (value.float() if value.dtype == torch.bfloat16 else value).detach().numpy()
-        for key, value in named.items()
-        if isinstance(value, torch.Tensor)
-    }
+    named = load_named(path)
+    used = (features_key(named), *COORDINATE_KEYS, "x", "y")
+    arrays = {key: as_array(named[key]) for key in used if named.get(key) is not None}
     slide = _from_arrays("PyTorch", path, arrays)
     if slide.recipe.level == "slide" or slide.bag.features.dtype != np.float32:
         return slide
@@ -134,7 +128,7 @@ def _numpy_arrays(path: Path) -> dict[str, np.ndarray]:
         check_size(sum(part.file_size for part in packed.infolist()))
     with _opened(path) as archive:
         # Whatever else is in the archive stays unread, be it a pickle.
-        others = [key for key in archive if key not in (*ID_KEYS, "offsets", "coords", "x", "y")]
+        others = [key for key in archive if key not in (*ID_KEYS, "offsets", *COORDINATE_KEYS, "x", "y")]
         unused = set(others) - set(FEATURE_KEYS) if set(others) & set(FEATURE_KEYS) else set()
         return {key: _plain(archive, key) for key in archive if key not in unused}
 
@@ -143,11 +137,41 @@ def _coords(arrays: dict[str, np.ndarray]) -> np.ndarray | None:
     """Take the coordinates out of a file's arrays."""
     if "x" in arrays and "y" in arrays and arrays["x"].ndim == 1:
         return np.column_stack([arrays.pop("x"), arrays.pop("y")])
-    return arrays.pop("coords", None)
+    return next(iter([arrays.pop(key) for key in COORDINATE_KEYS if key in arrays]), None)
+
+
+def sidecar_of(path: Path) -> Path | None:
+    """The file of coordinates beside a file of features, if there is one."""
+    stem = str(path).removesuffix(path.suffix)
+    names = (f"{stem}{ending}{suffix}" for ending in SIDECARS for suffix in (".npz", ".npy"))
+    return next((Path(name) for name in names if os.path.lexists(name)), None)
+
+
+def with_sidecar(slide: ForeignSlide, sidecar: Path) -> ForeignSlide:
+    """A slide with the coordinates in this file. Slideflow's are the tiles' centres."""
+    arrays = _numpy_arrays(sidecar)
+    coords = _coords(arrays)
+    coords = arrays[features_key(arrays)] if coords is None else coords
+    slide = replace(slide, bag=foreign_slide("NumPy", slide.bag.features, coords).bag)
+    if not sidecar.stem.endswith(SLIDEFLOW_INDEX):
+        return slide
+    beside = sidecar.with_name("bags_config.json")
+    config = json.loads(beside.read_bytes()) if beside.is_file() else {}
+    steps = {
+        step: text(config.get(step) or {}, key)
+        for step, key in (("extractor", "class"), ("normalizer", "method"))
+    }
+    return slide.stating(
+        imported_from="Slideflow",
+        centred=True,
+        tile_px=positive(config, "tile_px"),
+        tile_um=positive(config, "tile_um"),
+        preprocessing={step: name for step, name in steps.items() if name} or None,
+    )
 
 
 def _from_arrays(tool: str, path: Path, arrays: dict[str, np.ndarray]) -> ForeignSlide:
-    features_key(arrays.keys() - {"coords"} or arrays)
+    features_key(arrays.keys() - set(COORDINATE_KEYS) or arrays)
     coords = _coords(arrays)
     features = arrays[features_key(arrays)]
     # slide2vec may put a folder for each class of tissue under both `tile_embeddings` and `tiles`.

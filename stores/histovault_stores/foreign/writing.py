@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -17,10 +17,13 @@ from histovault_stores.bag import Bag, SlideRecord
 from histovault_stores.errors import StoreError
 from histovault_stores.recipe import Recipe
 
+MARK = "histovault_export"
+"""The attribute that tells what a file was exported from."""
 STAMP_VERSION = "2.3.0"
 """STAMP refuses files that name a later version than its own."""
 MPP_AT_1X = 10
 USUAL_MAGNIFICATIONS = (1.25, 2.5, 5, 10, 20, 40, 60, 80)
+Attributes = Mapping[str, Any]
 
 
 def export_paths(layout: str, folder: Path, slide: str) -> list[Path]:
@@ -31,7 +34,20 @@ def export_paths(layout: str, folder: Path, slide: str) -> list[Path]:
     return [folder / f"{name}.h5"]
 
 
-def write_trident(paths: list[Path], bag: Bag, record: SlideRecord, recipe: Recipe) -> None:
+def is_exported(paths: list[Path], mark: str) -> bool:
+    """Whether a slide's HDF5 file, which is written first, bears this mark."""
+    with suppress(OSError), h5py.File(paths[-1], locking=False) as file:
+        return str(file.attrs.get(MARK)) == mark
+    return False
+
+
+def unfinished(paths: Iterable[Path], present: Iterable[Path]) -> list[Path]:
+    """Those of the present files that a killed export has left in place of these."""
+    hidden = {path.with_name(f".{path.name}") for path in paths}
+    return [path for path in present if path.suffix[1:].isdecimal() and path.with_suffix("") in hidden]
+
+
+def write_trident(paths: list[Path], bag: Bag, record: SlideRecord, recipe: Recipe, root: Attributes) -> None:
     """`features` in float32, and `coords` in level-0 pixels with the tiling as their attributes."""
     tile_level0_px = record.tile_level0_px or _ratio(recipe.tile_um, record.mpp)
     magnification = record.magnification or _magnification(record.mpp)
@@ -53,24 +69,26 @@ def write_trident(paths: list[Path], bag: Bag, record: SlideRecord, recipe: Reci
         "tile_size_um": recipe.tile_um,
     }
     coords = _coordinates(bag, record, "px")
-    with _hdf5(paths[0]) as file:
+    with _hdf5(paths[0], root) as file:
         _put(file, "features", _vectors(bag, recipe), {"encoder": recipe.encoder, "name": paths[0].stem})
         _put(file, "coords", coords, tiling)
 
 
-def write_clam(paths: list[Path], bag: Bag, record: SlideRecord, recipe: Recipe) -> None:
+def write_clam(paths: list[Path], bag: Bag, record: SlideRecord, recipe: Recipe, root: Attributes) -> None:
     """A bare float32 tensor, and an HDF5 file of `features` and `coords` in level-0 pixels."""
     import torch
 
     features, coords = _vectors(bag, recipe), _coordinates(bag, record, "px")
-    with _replacing(paths[0]) as partial, partial.open("wb") as stream:
-        torch.save(torch.from_numpy(features), stream)
-    with _hdf5(paths[1]) as file:
+    # A bare tensor has no place for a mark, so it may only ever lie beside its own HDF5 file.
+    paths[0].unlink(missing_ok=True)
+    with _hdf5(paths[1], root) as file:
         _put(file, "features", features, {})
         _put(file, "coords", coords, {})
+    with _replacing(paths[0]) as partial, partial.open("wb") as stream:
+        torch.save(torch.from_numpy(features), stream)
 
 
-def write_stamp(paths: list[Path], bag: Bag, record: SlideRecord, recipe: Recipe) -> None:
+def write_stamp(paths: list[Path], bag: Bag, record: SlideRecord, recipe: Recipe, root: Attributes) -> None:
     """`feats` as stored, and `coords` in microns."""
     coords = _coordinates(bag, record, "um")
     tile_um = recipe.tile_um or (record.tile_level0_px and record.mpp and record.tile_level0_px * record.mpp)
@@ -81,20 +99,19 @@ def write_stamp(paths: list[Path], bag: Bag, record: SlideRecord, recipe: Recipe
         )
     facts = {
         "stamp_version": STAMP_VERSION,
-        "extractor": recipe.encoder or "unknown",
+        "histovault_encoder": recipe.encoder,
         "feat_type": recipe.level,
         "unit": "um",
         "tile_size_um": tile_um,
         "tile_size_px": recipe.tile_px,
         "level0_mpp": record.mpp,
     }
-    with _hdf5(paths[0]) as file:
-        file.attrs.update(_known(facts))
+    with _hdf5(paths[0], {**facts, **root}) as file:
         _put(file, "feats", bag.features[0] if recipe.level == "slide" else bag.features, {})
         _put(file, "coords", coords, {})
 
 
-WRITERS: dict[str, Callable[[list[Path], Bag, SlideRecord, Recipe], None]] = {
+WRITERS: dict[str, Callable[[list[Path], Bag, SlideRecord, Recipe, Attributes], None]] = {
     "trident": write_trident,
     "clam": write_clam,
     "stamp": write_stamp,
@@ -108,6 +125,11 @@ def _vectors(bag: Bag, recipe: Recipe) -> np.ndarray:
 def _coordinates(bag: Bag, record: SlideRecord, unit: str) -> np.ndarray | None:
     if bag.x is None or bag.y is None:
         return None
+    if record.centred:
+        raise StoreError(
+            "Its coordinates are the tiles' centres, and their corners follow only from their size. "
+            "Give --slide-mpp; if that does not do, import it again with --tile-px and --mpp."
+        )
     coords = np.column_stack([bag.x, bag.y])
     if unit != record.coordinate_unit:
         if not record.mpp:
@@ -138,8 +160,9 @@ def _put(file: h5py.File, name: str, values: np.ndarray | None, attributes: Mapp
 
 
 @contextmanager
-def _hdf5(path: Path) -> Iterator[h5py.File]:
+def _hdf5(path: Path, root: Attributes) -> Iterator[h5py.File]:
     with _replacing(path) as partial, h5py.File(partial, "w", locking=False) as file:
+        file.attrs.update(_known(root))
         yield file
 
 
