@@ -30,7 +30,7 @@ class Titan(nn.Module):
                 "Embed the slides with --encoder conch-v1.5."
             )
         self.most_tiles = settings["most_tiles"]
-        self.model = load_titan(settings["source"], settings["revision"])
+        self.model: Any = load_titan(settings["source"], settings["revision"])
 
     def forward(self, bags: Bags) -> Tensor:
         assert bags.coords_um is not None
