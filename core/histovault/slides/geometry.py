@@ -59,7 +59,7 @@ def levels_of(images: Sequence[StoredLevel]) -> dict[int, Level]:
                 width = min(width, math.ceil(full.width_px / downsample))
                 height = min(height, math.ceil(full.height_px / downsample))
             levels[number] = Level(width, height, downsample)
-            finer, finer_downsample = image, downsample
+            finer, finer_downsample = image._replace(width_px=width, height_px=height), downsample
     return levels
 
 
@@ -80,7 +80,7 @@ def _downsample(image: StoredLevel, full: StoredLevel, finer: StoredLevel, finer
             other = mismatch(windows, finer, guess / finer_downsample)
             if other < min(0.7 * least, MAX_MISMATCH):
                 best, least = guess, other
-    return 0 if doubtful and least > MAX_MISMATCH else best
+    return 0 if least > MAX_MISMATCH and (doubtful or _is_whole_tiles(image)) else best
 
 
 def _guesses(image: StoredLevel, full: StoredLevel, finer_downsample: float) -> list[float]:
@@ -110,7 +110,7 @@ def _guesses(image: StoredLevel, full: StoredLevel, finer_downsample: float) -> 
     if is_rounding(nearest) and drift_px(ratio, nearest) > MAX_DRIFT_PX:
         ratio = float(nearest)
     by_size = [ratio] if same_shape(image[:2], full[:2]) and ratio > 1.01 * finer_downsample else []
-    whole_tiles = not any(own % tile for own, _, tile in sides)
+    whole_tiles = _is_whole_tiles(image)
     if is_rounding(nearest) and not whole_tiles and not by_spacing:
         return by_size
 
@@ -118,7 +118,7 @@ def _guesses(image: StoredLevel, full: StoredLevel, finer_downsample: float) -> 
     padded = [
         float(factor)
         for factor in sorted(factors, key=lambda factor: (factor % finer > 0, factor.bit_count() > 1))
-        if covers(factor) and all(own <= whole / factor + 2 * tile for own, whole, tile in sides)
+        if covers(factor) and all(own <= whole / factor + 2 * max(image.tile_px) for own, whole, _ in sides)
     ]
     guesses: list[float] = []
     for guess in by_spacing + (
@@ -127,6 +127,10 @@ def _guesses(image: StoredLevel, full: StoredLevel, finer_downsample: float) -> 
         if len(guesses) < MAX_GUESSES and all(drift_px(guess, other) > 1 for other in guesses):
             guesses.append(guess)
     return guesses
+
+
+def _is_whole_tiles(image: StoredLevel) -> bool:
+    return image.width_px % image.tile_px[0] == image.height_px % image.tile_px[1] == 0
 
 
 def _size_ratio(image: StoredLevel, full: StoredLevel) -> float:
@@ -174,9 +178,15 @@ def mismatch(windows: dict[Box, np.ndarray], other: StoredLevel, scale: float, b
     read, errors = other.plan(boxes), []
     for box, pixels in zip(boxes, windows.values(), strict=True):
         with suppress(DamagedPixels):
-            size = [max(1, side // blur_px) for side in pixels.shape[1::-1]]
+            size = (max(1, pixels.shape[1] // blur_px), max(1, pixels.shape[0] // blur_px))
+            # What lies past the edge of `other` would be padding, of any colour.
+            columns = max(0, (other.width_px - box.x) * size[0] // box.width)
+            rows = max(0, (other.height_px - box.y) * size[1] // box.height)
+            if min(rows, size[1]) * min(columns, size[0]) < size[0] * size[1] / 16:
+                errors.append(1.0)
+                continue
             ours, theirs = (
-                _grey(Image.fromarray(each).resize((size[0], size[1]), Image.Resampling.BOX))
+                _grey(Image.fromarray(each).resize(size, Image.Resampling.BOX))[:rows, :columns]
                 for each in (pixels, read(box))
             )
             errors.append((ours - theirs).var() / (ours.var() + theirs.var() + 1))

@@ -24,10 +24,7 @@ LIGHT_PROPERTY = re.compile(
     r"mirax\.GENERAL\.SLIDE_TYPE|dicom\..*IlluminationTypeCode.*CodeMeaning"
     r"|zeiss\.Information\.Image\..*\.(ContrastMethod|IlluminationType|Fluor)"
 )
-PLANE_COUNT_PROPERTIES = (
-    *("dicom.TotalPixelMatrixFocalPlanes", "dicom.NumberOfOpticalPaths"),
-    *("hamamatsu.NoLayers", "zeiss.Information.Image.SizeZ"),
-)
+PLANE_COUNT_PROPERTIES = ("dicom.NumberOfOpticalPaths", "hamamatsu.NoLayers", "zeiss.Information.Image.SizeZ")
 
 
 class Source(NamedTuple):
@@ -48,8 +45,10 @@ class OpenSlideDecoder:
         try:
             alone = self._levels_alone(dicom_files)
             self._open(_dicom_entry(dicom_files) if path.is_dir() else path, alone)
-        except BaseException:
+        except BaseException as error:
             self.close()
+            if isinstance(error, openslide.OpenSlideError) and "TotalPixelMatrixFocalPlanes" in str(error):
+                raise several_planes() from None
             raise
 
     def plan(self, level: int, boxes: Sequence[Box]) -> Read:
@@ -120,10 +119,12 @@ class OpenSlideDecoder:
                 facts, size = handle.properties, handle.dimensions
                 if "dicom.ConcatenationUID" not in facts:
                     links[size], instance = link, facts.get("dicom.SOPInstanceUID")
-                    if (
-                        instances.setdefault((facts.get("dicom.SeriesInstanceUID"), size), instance)
-                        != instance
-                    ):
+                    level = (
+                        size,
+                        facts.get("dicom.SeriesInstanceUID"),
+                        facts.get(openslide.PROPERTY_NAME_MPP_X),
+                    )
+                    if instances.setdefault(level, instance) != instance:
                         raise several_planes()
         return links
 

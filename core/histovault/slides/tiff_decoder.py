@@ -109,12 +109,13 @@ class TiffDecoder:
         # The planes are only ranked, for which any pixel size would do.
         mpp = min(max(self.header.mpp_x or 0.5, 0.25), 1.0)
 
-        def focus(number: int) -> float:
-            read = images[number].plan(list(windows))
+        def focus(number: int) -> tuple[float, float]:
             try:
-                return sum(sharpness(read(box), mpp) for box in windows)
+                pictures = list(map(images[number].plan(list(windows)), windows))
             except DamagedPixels:
-                return -1.0
+                return -1, 0
+            # Where no plane has fine detail, contrast decides.
+            return sum(sharpness(each, mpp) for each in pictures), sum(each.std() for each in pictures)
 
         return planes[max(range(len(planes)), key=focus)]
 

@@ -58,6 +58,8 @@ class StoredTiles:
     def under(self, box: Box) -> Iterator[tuple[int, int, int]]:
         """The number and corner of each stored tile that a box touches."""
         width, height = self.tile_width_px, self.tile_height_px
+        if box.x >= self.width_px or box.y >= self.height_px:
+            return
         lefts = range(max(box.x, 0) // width * width, min(box.x + box.width, self.width_px), width)
         for top in range(max(box.y, 0) // height * height, min(box.y + box.height, self.height_px), height):
             for left in lefts:
@@ -159,8 +161,10 @@ class StoredTiles:
     def _holds_ycbcr(self, stored: bytes) -> bool:
         """Aperio's code for JPEG 2000 in YCbCr is also Bio-Formats' code for any JPEG 2000."""
         tiff = self.page.parent
-        if self._planes > 1 or tiff.is_svs:
-            return self._planes == 1
+        if self._planes > 1 or self.channels != 3:
+            return False
+        if tiff.is_svs:
+            return True
         converts_itself = (
             not stored.startswith(JPEG2000_START) or stored[stored.index(JPEG2000_CODING_STYLE, 51) + 8]
         )
