@@ -382,10 +382,11 @@ def test_a_table_without_ids_is_one_slide(project, folder):
     frame = pd.DataFrame(VECTORS)
     frame.to_csv(folder / "dsmil.csv", index=False)
     frame.to_csv(folder / "indexed.csv")
+    frame.set_axis(frame.index * 1.0).to_excel(folder / "book.xlsx")
     frame.add_prefix("f").assign(x=COORDS[:, 0], y=COORDS[:, 1]).to_csv(folder / "placed.csv.gz", sep=";")
     frame.set_axis(pd.Index(list("uvwxyz"), name="Patch name")).to_csv(folder / "named.csv")
-    table = project.import_features([folder, folder / "placed.csv.gz", folder / "named.csv"], "f")
-    assert statuses(table) == dict.fromkeys(["dsmil", "indexed", "named", "placed"], "written")
+    table = project.import_features([folder, *folder.glob("[bnp]*")], "f")
+    assert statuses(table) == dict.fromkeys(["book", "dsmil", "indexed", "named", "placed"], "written")
     assert all(
         np.array_equal(project.features("f").read(slide).features, VECTORS) for slide in table["slide"]
     )
@@ -403,6 +404,7 @@ def test_ids_are_told_from_row_numbers(project, folder):
     assert project.import_features(path, "f")["slide"].tolist() == list("abc")
     for write, cause in (
         (frame.set_axis([1, 2, 3]).to_csv, "may number its rows or name its slides"),
+        (lambda path: frame.rename(columns={0: ""}).to_csv(path, index=False), "no column of slide ids"),
         (frame.assign(label=1).to_csv, "no column of slide ids"),
         (lambda path: frame.set_axis(list("abc")).to_csv(path, header=False), "Add a header"),
     ):

@@ -133,7 +133,9 @@ def _table_of_tiles(path: Path) -> ForeignSlide:
         raise StoreError(str(error)) from error
     with blaming(path):
         if slide is not None:
-            raise StoreError("Its first column holds ids. Give that column the heading 'slide'.")
+            raise StoreError(
+                "Its first column is not all numbers. Correct it, or head it 'slide' if it holds ids."
+            )
         return load()
 
 

@@ -78,7 +78,7 @@ def _without_row_numbers(table: pd.DataFrame, path: Path) -> pd.DataFrame:
     if _TILE_NAMES.fullmatch(heading):
         return rest
     is_index = heading in _ROW_NAMES or str(first.name).startswith(UNNAMED)
-    if not is_index or not first.str.fullmatch(r"0|[1-9]\d{0,8}").all():
+    if not is_index or not first.str.fullmatch(r"(0|[1-9]\d{0,8})(\.0)?").all():
         return table
     numbers = _floats(first)
     if not _is_measured(rest.iloc[:, 0]) or np.array_equal(numbers, np.arange(len(table))):
@@ -132,4 +132,6 @@ def _mostly_numbers(cells: pd.Series) -> bool:
 
 
 def _is_measured(cells: pd.Series) -> bool:
-    return _mostly_numbers(cells) and not str(cells.name).startswith(UNNAMED)
+    if str(cells.name).startswith(UNNAMED):  # numbers without a heading may be ids, such as 1001 or 007.1
+        return bool(cells.str.fullmatch(_FRACTION.pattern, case=False).mean() > 0.5)
+    return _mostly_numbers(cells)
