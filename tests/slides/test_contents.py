@@ -95,6 +95,19 @@ def test_a_second_scene_is_not_passed_over(tmp_path, size, ome):
         open_slide(path)
 
 
+@pytest.mark.parametrize("size", [(320, 300), (160, 192)])
+def test_a_second_scene_of_a_dicom_series_is_not_taken_for_a_level(tmp_path, size):
+    write_dicom(tmp_path / "0.dcm", SHARP)
+    with pytest.raises(InputError, match="several scans"):
+        open_slide(write_dicom(tmp_path / "1.dcm", tissue(*size, seed=1)))
+
+
+def test_the_thumbnail_of_a_tiny_aperio_slide_is_no_plane(tmp_path):
+    note = {"description": "Aperio Image Library\n|MPP = 0.5"}
+    pages = [(BLURRED, note), (SHARP, {**note, "tile": None})]
+    assert np.array_equal(whole(write_pages(tmp_path / "s.svs", pages)), BLURRED)
+
+
 @pytest.mark.parametrize("ome", [False, True])
 def test_labels_and_reduced_copies_are_no_scenes(tmp_path, ome):
     label = {"metadata": {"Name": "label"}} if ome else {"description": "label"}
@@ -116,7 +129,7 @@ def test_stacks_that_cannot_be_chosen_from_are_refused(tmp_path):
     tifffile.imwrite(tmp_path / "time.ome.tif", stack, metadata={"axes": "TYXS"})
     tifffile.imwrite(tmp_path / "volume.tif", stack, volumetric=True, tile=(1, 64, 64))
     for path in tmp_path.iterdir():
-        with pytest.raises(InputError, match="(the plane|the image) in focus"):
+        with pytest.raises(InputError, match=r"the (plane|image) in focus"):
             open_slide(path, 0.5)
 
 

@@ -13,7 +13,8 @@ from histovault.slides.pixels import Box
 from support.slides import GLASS, pyramid, tissue, write_dicom
 
 LOSSLESS = [None, "zlib", "lzw", "zstd", "png", "jpeg2000", 33003]
-PHILIPS = """<?xml version="1.0"?><DataObject ObjectType="DPUfsImport"><Attribute Name="PIM_DP_SCANNED_IMAGES">
+PHILIPS = """<?xml version="1.0"?><DataObject ObjectType="DPUfsImport">
+<Attribute Name="PIM_DP_SCANNED_IMAGES">
 <Array><DataObject><Attribute Name="PIM_DP_IMAGE_TYPE">WSI</Attribute>
 <Attribute Name="PIIM_PIXEL_DATA_REPRESENTATION_SEQUENCE"><Array>{}</Array></Attribute>
 </DataObject></Array></Attribute></DataObject>"""
@@ -25,6 +26,8 @@ def write_levels(path, levels, factors=(), tile=(64, 64), layout="interleaved", 
     """A TIFF pyramid, which states each level's spacing if `factors` are given."""
     axes = {"planes": "SYX", "channels": "CYX", "bgr": "CYX"}.get(layout, "YXS")
     options |= {"photometric": "minisblack" if axes == "CYX" else "rgb", "tile": tile}
+    if options.get("compression") == "jpeg" and axes == "YXS":
+        options["subsampling"] = (1, 1)
     if layout == "planes":
         options["planarconfig"] = "separate"
     with tifffile.TiffWriter(path, ome=ome) as tiff:
@@ -89,7 +92,7 @@ def test_a_mark_is_in_the_tile_whose_coordinates_cover_it(tmp_path, seed):
             left, top = grid.x[row], grid.y[row]
             drawn = np.asarray(Image.fromarray(scan[top : top + side, left : left + side]).reduce(factor))
             assert slide.decoder.levels[grid.level].downsample == factor
-            assert np.abs(tile - drawn).mean() <= (0 if lossless else 12)
+            assert np.abs(tile - drawn).mean() <= (0 if lossless else 8)
             red, green, _ = tile[(y - top) // factor, (x - left) // factor]
             assert green > red + 50
 

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
+from histovault.errors import InputError
 from histovault.slides.pixels import Box, DamagedPixels, Level, Read
 
 Plan = Callable[[Sequence[Box]], Read]
@@ -61,6 +62,11 @@ def levels_of(images: Sequence[StoredLevel]) -> dict[int, Level]:
             levels[number] = Level(width, height, downsample)
             finer, finer_downsample = image._replace(width_px=width, height_px=height), downsample
     return levels
+
+
+def several_scans() -> InputError:
+    """The refusal of a file of which only a part would be embedded."""
+    return InputError("The file holds several scans, or spans files. Save each scan as one file of its own.")
 
 
 def _downsample(image: StoredLevel, full: StoredLevel, finer: StoredLevel, finer_downsample: float) -> float:

@@ -14,7 +14,7 @@ from histovault.slides.brightfield import check_picture, check_stated_light
 from histovault.slides.openslide_decoder import OpenSlideDecoder, several_planes
 from histovault.slides.picture_decoder import PictureDecoder
 from histovault.slides.pixel_size import choose_pixel_size
-from histovault.slides.pixels import Decoder
+from histovault.slides.pixels import Decoder, positive_number
 from histovault.slides.slide import Slide
 from histovault.slides.sources import PICTURE_EXTENSIONS, UNREADABLE_EXTENSIONS, SlideFile, find_slides
 from histovault.slides.tiff_decoder import TiffDecoder, all_pages
@@ -89,7 +89,7 @@ def _is_stack(path: Path) -> bool:
         scan = ElementTree.fromstring(pages[0].description)
     images = scan.findall(".//{*}image")
     # The overview of a fluorescence slide is brightfield.
-    finest = max(images, key=lambda image: int(image.findtext(".//{*}objective", "0").partition(".")[0] or 0))
+    finest = max(images, key=lambda image: positive_number(image.findtext(".//{*}objective")) or 0)
     check_stated_light([finest.findtext(".//{*}illuminationSource", "")])
     if any(level.get("z", "0") != "0" for level in scan.iterfind(".//{*}dimension")):
         raise several_planes()

@@ -15,7 +15,7 @@ from PIL import Image
 
 from histovault.errors import InputError
 from histovault.slides.brightfield import check_stated_light
-from histovault.slides.geometry import StoredLevel, levels_of
+from histovault.slides.geometry import StoredLevel, levels_of, several_scans
 from histovault.slides.pixels import Box, DamagedPixels, Header, Read, positive_number
 
 # For these, OpenSlide reckons downsamples from the sizes of the levels. For the others it knows them.
@@ -98,7 +98,12 @@ class OpenSlideDecoder:
                     downsample=own,
                 )
             )
+        images[1:] = (
+            each._replace(may_be_scene=each.spacing == (images[0].spacing or 0)) for each in images[1:]
+        )
         levels = levels_of(images)
+        if any(image.may_be_scene and number not in levels for number, image in enumerate(images)):
+            raise several_scans()
         self._sources, self.levels = [sources[number] for number in levels], list(levels.values())
 
     def _levels_alone(self, dicom_files: Sequence[Path]) -> dict[tuple[int, int], Path]:

@@ -27,6 +27,7 @@ from histovault.slides.geometry import (
     levels_of,
     mismatch,
     same_shape,
+    several_scans,
 )
 from histovault.slides.pixel_size import PLAUSIBLE_MPP
 from histovault.slides.pixels import Box, DamagedPixels, Header, Level, Read, positive_number
@@ -43,7 +44,9 @@ MICROMETRES_PER_TIFF_UNIT = {2: 25_400.0, 3: 10_000.0, 4: 1_000.0, 5: 1.0}
 MICROMETRES_PER_UNIT = {"nm": 1e-3, "mm": 1e3, "cm": 1e4, "m": 1e6} | dict.fromkeys(
     ("µm", "μm", "um", "\\u00b5m", "micron", "microns", "micrometer", "micrometre"), 1.0
 )
-SIDE_PICTURE = re.compile(r"label|macro|overview|thumbnail|preview|\bmap\b|mask", re.IGNORECASE)
+SIDE_PICTURE = re.compile(
+    r"(?<![a-z])(label|macro|overview|thumbnail|preview|map|mask)(image)?(?![a-z])", re.IGNORECASE
+)
 OME_COLOURS = {0xFF0000: "r", 0x00FF00: "g", 0x0000FF: "b"}
 OME_LIGHT = ("Name", "Fluor", "IlluminationType", "ContrastMethod")
 
@@ -175,11 +178,6 @@ def all_pages(tiff: tifffile.TiffFile) -> Pages:
     return pages
 
 
-def several_scans() -> InputError:
-    """The refusal of a file of which only a part would be embedded."""
-    return InputError("The file holds several scans, or spans files. Save each scan as one file of its own.")
-
-
 def _plain(tiff: tifffile.TiffFile, chain: Pages) -> Layout:
     pages = [each for page in chain for each in (page, *islice(page.pages or (), 64))]
     pages = [page for page in pages if page.size]
@@ -201,7 +199,7 @@ def _plain(tiff: tifffile.TiffFile, chain: Pages) -> Layout:
     planes: list[list[Pages]] = []
     by_size: dict[tuple[int, ...], list[Pages]] = defaultdict(list)
     for page in sorted(alike, key=lambda page: (-page.imagewidth, -page.imagelength)):
-        if page.shape == full.shape and page.is_reduced <= full.is_reduced:
+        if (page.shape, page.is_tiled) == (full.shape, full.is_tiled) and page.is_reduced <= full.is_reduced:
             planes.append([[page]])
         else:
             by_size[page.shape].append([page])
@@ -323,8 +321,8 @@ def _check(tiles: StoredTiles, file_bytes: int) -> None:
         is_three_greys or (is_colour and 3 <= tiles.channels == page.samplesperpixel <= 8)
     ):
         raise InputError(
-            "The slide is not brightfield, or not 8-bit RGB or 16-bit RGB. "
-            "Embed only brightfield scans, saved as RGB."
+            "The TIFF is not 8-bit RGB, nor 16-bit RGB. Save it as RGB; "
+            "a slide that is not brightfield cannot be embedded."
         )
     if page.imagedepth > 1:
         raise _not_one_image("a volume")
@@ -332,8 +330,10 @@ def _check(tiles: StoredTiles, file_bytes: int) -> None:
         raise InputError(
             "The TIFF is stored in one huge piece. Convert it with `vips tiffsave --tile --pyramid`."
         )
-    ends = (offset + size for offset, size in zip(tiles.offsets, tiles.sizes, strict=False))
-    if min(len(tiles.offsets), len(tiles.sizes)) < tiles.count or max(ends) > file_bytes:
+    places = np.array(list(zip(tiles.offsets, tiles.sizes, strict=False)))
+    if len(places) and (places.dtype.kind != "i" or places.min() < 0):
+        raise ValueError("the places of its tiles are no offsets")
+    if len(places) < tiles.count or max(places.max(), places.sum(axis=1).max()) > file_bytes:
         raise _cut_short(file_bytes)
 
 
