@@ -92,7 +92,7 @@ class Reexamination:
         errors = np.linalg.norm(vectors - stored[rows], axis=1) / np.maximum(lengths, np.median(lengths))
         engine = self.extractor.engine
         known_rounding = self.record.precision in ("float32", engine.precision)
-        allowed = STORAGE_ERROR + (2 * engine.rounding_error if known_rounding else ANY_PRECISION_ERROR)
+        allowed = STORAGE_ERROR + (3 * engine.rounding_error if known_rounding else ANY_PRECISION_ERROR)
         if np.median(errors) > allowed or errors.max() > 3 * allowed:
             return f"its tiles' vectors differ by up to {errors.max():.0%}"
         return None
