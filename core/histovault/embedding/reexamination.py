@@ -19,7 +19,7 @@ MAX_SHIFT = 0.02
 # A tile at the tissue's edge with no more than this over `min_tissue` may come or go with any change of mask.
 BORDERLINE_TISSUE = 0.25
 MAX_CHANGED_SHARE, MAX_BORDERLINE_SHARE, MAX_BORDERLINE_TILES = 0.02, 0.25, 2
-EVEN_SAMPLE_TILES, OUTLIER_SAMPLE_TILES = 16, 8
+EVEN_SAMPLE_TILES, OUTLIER_SAMPLE_TILES = 16, 16
 # Distances between vectors, as shares of their length: from float16 storage, and from any allowed precision.
 STORAGE_ERROR, ANY_PRECISION_ERROR = 0.004, 0.045
 
@@ -50,6 +50,7 @@ class Reexamination:
             return self._counts() if len(bag) != len(grid.boxes) else None
         if not isclose(mpp, self.slide.mpp, rel_tol=MAX_SHIFT):
             return f"its pixels are {self.slide.mpp:.4g} µm, not {mpp:.4g}"
+        assert bag.x is not None and bag.y is not None and bag.tissue_fraction is not None
         old, new = np.column_stack([bag.x, bag.y]), np.column_stack([grid.x, grid.y])
         distances, twins = KDTree(new).query(old, p=np.inf)
         kept = distances <= MAX_SHIFT * grid.tile_level0_px
@@ -57,17 +58,15 @@ class Reexamination:
         if 0 < len(gained) <= 10 * self.record.dropped_tiles:
             gained = gained[self._embed(gained)[0]]  # what still cannot be decoded is no gain
         lost = np.flatnonzero(~kept)
-        assert bag.tissue_fraction is not None
-        changed = self._clear_count(old, bag.tissue_fraction, lost) + self._clear_count(
-            new, grid.tissue_fraction, gained
-        )
+        changed = self._clear_count(old, bag.tissue_fraction, lost)
+        changed += self._clear_count(new, grid.tissue_fraction, gained)
         if (
             not kept.any()
             or changed > MAX_CHANGED_SHARE * len(old)
             or len(lost) + len(gained) > max(MAX_BORDERLINE_SHARE * len(old), MAX_BORDERLINE_TILES)
         ):
-            return f"{self._counts()}, and {kept.sum():,} of them are where they were"
-        return self._vector_difference(bag.features[kept], twins[kept])
+            return f"{self._counts()}, with {kept.sum():,} in common"
+        return self._vector_difference(bag.features[kept], bag.tissue_fraction[kept], twins[kept])
 
     def _counts(self) -> str:
         return f"it has {len(self.grid.boxes):,} tiles where {len(self.bag):,} were stored"
@@ -78,11 +77,11 @@ class Reexamination:
         surrounded = KDTree(corners).query_ball_point(corners[rows], reach_px, return_length=True) > 4
         return int((surrounded | (tissue[rows] > self.tiling.min_tissue + BORDERLINE_TISSUE)).sum())
 
-    def _vector_difference(self, stored: np.ndarray, grid_rows: np.ndarray) -> str | None:
-        # An even sample shows what is wrong everywhere. A few wrong tiles, such as black ones, stand out.
+    def _vector_difference(self, stored: np.ndarray, tissue: np.ndarray, grid_rows: np.ndarray) -> str | None:
+        # An even sample shows what is wrong everywhere. A few blank tiles amid tissue stand out.
         mean = stored.mean(axis=0, dtype=np.float32)
         blocks = np.array_split(stored, -(-len(stored) // 4096))
-        oddness = np.concatenate([np.linalg.norm(block - mean, axis=1) for block in blocks])
+        oddness = tissue * np.concatenate([np.linalg.norm(block - mean, axis=1) for block in blocks])
         even = np.linspace(0, len(stored) - 1, EVEN_SAMPLE_TILES).round().astype(int)
         rows = np.union1d(even, np.argsort(oddness)[-OUTLIER_SAMPLE_TILES:])
         whole, vectors = self._embed(grid_rows[rows])
@@ -92,6 +91,7 @@ class Reexamination:
         errors = np.linalg.norm(vectors - stored[rows], axis=1) / np.maximum(lengths, np.median(lengths))
         engine = self.extractor.engine
         known_rounding = self.record.precision in ("float32", engine.precision)
+        # Real tiles round up to three times as badly as the probe, and the worst of them more.
         allowed = STORAGE_ERROR + (3 * engine.rounding_error if known_rounding else ANY_PRECISION_ERROR)
         if np.median(errors) > allowed or errors.max() > 3 * allowed:
             return f"its tiles' vectors differ by up to {errors.max():.0%}"

@@ -211,7 +211,7 @@ class _Attempt:
                     examination = Reexamination(self.extractor, self.job.method, slide, bag, stored)
                     blurred_share = examination.blurred_share(self.job.keep_blurred)
                     if difference := examination.difference():
-                        return f"Embedded again, since an earlier version read it wrongly: {difference}."
+                        return f"Embedded again, since an earlier version read it differently: {difference}."
             except InputError:
                 self.outdated = not self.crashed
                 raise
@@ -250,9 +250,9 @@ class _Attempt:
 
     def _fault_in(self, error: BaseException | None) -> Fault | None:
         """The machine's fault behind an error, which a decoder may have put into words of its own."""
+        if isinstance(error, MemoryError):
+            return Fault("unread", "Its worker ran out of memory. Give the worker more.")
         while error:
-            if isinstance(error, MemoryError):
-                return Fault("unread", "Its worker ran out of memory. Give the worker more.")
             if isinstance(error, OSError) and error.errno in MACHINE_ERRNOS:
                 return Fault(
                     "mount",
