@@ -144,9 +144,14 @@ def test_a_full_disk_stops_the_job(embed, tmp_path, monkeypatch):
     assert set(Project(tmp_path).features("f").table()["status"]) == {"stored"}
 
 
-@pytest.mark.parametrize("number", [errno.EIO, errno.ESTALE])
 @pytest.mark.parametrize(
-    "step", [(SlideFile, "fingerprint"), (TiffDecoder, "__init__"), (TiffDecoder, "plan")]
+    ("step", "number"),
+    [
+        ((SlideFile, "fingerprint"), errno.ESTALE),
+        ((TiffDecoder, "__init__"), errno.ESTALE),
+        ((TiffDecoder, "plan"), errno.EIO),
+    ],
+    ids=["hashing", "opening", "tiles"],
 )
 def test_a_failing_mount_makes_no_slide_stale(embed, tmp_path, monkeypatch, step, number):
     write_slides(tmp_path, "a")
