@@ -67,6 +67,7 @@ class SlideRecord:
         stride_level0_px: The distance between tiles, where an imported file gives it in pixels.
         mask_downsample: Level-0 pixels per pixel of the mask preview.
         tissue_inputs: A hash of the files that the tissue finder read for this slide.
+        tissue_note: What the tissue finder had to say about its mask.
         dropped_tiles: Tiles that could not be decoded.
         blurred_share: The share of the tissue that is out of focus, where that was measured.
         precision: The arithmetic that the encoder ran in.
@@ -99,6 +100,7 @@ class SlideRecord:
     stride_level0_px: float | None = None
     mask_downsample: float | None = None
     tissue_inputs: str | None = None
+    tissue_note: str | None = None
     dropped_tiles: int = 0
     blurred_share: float | None = None
     precision: str | None = None

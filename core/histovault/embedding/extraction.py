@@ -89,6 +89,7 @@ class Extractor:
             origin_px=slide.origin_px,
             tile_level0_px=grid.tile_level0_px,
             mask_downsample=mask.downsample * shrink,
+            tissue_note=mask.note or None,
             dropped_tiles=dropped,
             blurred_share=round(blurred, 4),
             precision=self.engine.precision,
@@ -143,7 +144,7 @@ def find_tissue(slide: Slide, method: Method) -> TissueMask:
     for spot in slide.blind_spots:
         x, y, width, height = (round(value / mask.downsample) for value in spot)
         pixels[y : y + height, x : x + width] = True
-    return TissueMask(pixels, mask.downsample)
+    return TissueMask(pixels, mask.downsample, str(mask.note))
 
 
 def sample_blurred_share(slide: Slide, grid: Grid, count: int = FOCUS_SAMPLE_TILES) -> float:

@@ -38,9 +38,9 @@ class Outcome(NamedTuple):
         cls, slide: str, record: SlideRecord, status: str, slide_mpp: float | None, tile_px: int
     ) -> Outcome:
         """The row for a stored slide, with whatever its owner should know."""
+        notes = [record.tissue_note] if record.tissue_note else []
         if not record.tiles:
-            return cls(slide, "empty", 0, record.reason or "")
-        notes = []
+            return cls(slide, "empty", 0, " ".join([record.reason or "", *notes]).strip())
         if record.dropped_tiles:
             notes.append(f"{record.dropped_tiles} tiles could not be decoded and were dropped.")
         if doubt := focus_doubt(record):

@@ -34,10 +34,12 @@ class TissueMask:
     Attributes:
         pixels: A two-dimensional boolean array whose top left corner is the slide's.
         downsample: Level-0 pixels along the side of one mask pixel.
+        note: What the user should know about this mask. It is stored, and shown beside the slide.
     """
 
     pixels: np.ndarray
     downsample: float
+    note: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)

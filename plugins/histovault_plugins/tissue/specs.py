@@ -15,7 +15,7 @@ def register_tissue_finders() -> list[TissueFinderSpec]:
         ),
         TissueFinderSpec(
             name="masks",
-            summary="Your own GeoJSON or mask images",
+            summary="Your own outlines (QuPath, ASAP, ImageScope) or mask images",
             find=Lazy("tissue.masks:find"),
             inputs=Lazy("tissue.masks:mask_files"),
             settings={"folder": "", "classes": ""},
