@@ -12,6 +12,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
+from scipy.ndimage import gaussian_filter
+from skimage.data import immunohistochemistry
 
 from histovault import InputError, Project
 from histovault.reports.heatmap import COLOURS, PICTURE_SIDE_PX, heat_raster
@@ -79,6 +81,13 @@ def test_a_patients_slides_are_one_bag(trained, cli, tmp_path):
     trained.store.create("joined", features.recipe).write("both", Bag(joined))
     expected = trained.predict("mark", features="joined").slides["score"].item()
     assert patients["001"]["slides"] == 2 and patients["001"]["score"] == pytest.approx(expected, abs=1e-5)
+
+
+def test_a_blurred_slide_is_scored_only_when_that_is_asked_for(trained, cli, tmp_path):
+    write_svs(tmp_path / "soft.svs", gaussian_filter(immunohistochemistry(), (4, 4, 0)))
+    for options, status in (((), "failed"), (("--keep-blurred",), "scored"), ((), "failed")):
+        row = by_slide(cli("predict", "mark", "soft.svs", "--json", *options, *HERE))["soft"]
+        assert row["status"] == status and (status == "scored" or "out of focus" in row["reason"])
 
 
 def test_a_damaged_slide_fails_with_its_patient_and_stops_no_other(trained, tmp_path):

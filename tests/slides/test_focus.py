@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 import simplejpeg
@@ -116,3 +118,28 @@ def test_real_tissue_is_in_focus_fat_and_mucus_included(data):
         with open_slide(data / "slides" / name, 0.25) as slide:
             pixels = slide.read(slide.width_px // 2 - 256, slide.height_px // 2 - 256, 512, 512)
             assert sharpness(pixels, slide.mpp) > 2 * MIN_SHARPNESS, name
+
+
+def test_the_contact_sheet_puts_doubtful_slides_first_and_says_why(embed, monkeypatch):
+    large = np.tile(IHC, (2, 2, 1))
+    for name, pixels in {
+        "a": large,
+        "b": large,
+        "c": large,
+        "d": IHC[:256, :256],
+        "e": blurred(large),
+    }.items():
+        embed(pixels, name, keep_blurred=True)
+    embed(np.full_like(IHC, GLASS), "f")
+
+    def cards():
+        page = embed.project.contact_sheet("f").read_text(encoding="utf-8")
+        assert "Doubtful slides come first: 3 of 6." in page
+        return dict(re.findall(r"<b>(\w)</b>(.*?)</figcaption>", page, re.DOTALL))
+
+    shown = cards()
+    assert list(shown) == list("fedabc") and "doubt" not in shown["a"]
+    assert "No tissue" in shown["f"] and "out of focus" in shown["e"] and "few tiles" in shown["d"]
+    monkeypatch.setattr("histovault.reports.contact_sheet.MAX_SLIDES", 3)
+    monkeypatch.setattr("histovault.reports.contact_sheet.MIN_ORDINARY_SLIDES", 1)
+    assert list(cards()) == list("fea")

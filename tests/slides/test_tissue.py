@@ -202,7 +202,7 @@ def test_every_stain_is_kept_and_pen_on_it_is_left_out(stain, pen):
     assert dice(found_in(pixels), SECTION) > 0.97
     pixels[70:90] *= np.array(pen) / GLASS
     found = found_in(pixels)
-    # Red on a blue stain, and blue on a red one, can be the purple of nuclei. There only the glass is checked.
+    # Red on a blue stain, and blue on a red one, can be the purple of nuclei, so only glass is checked.
     purple = pen[0] > 200 or (stain == "PAS" and pen[2] > 150)
     judged = ~SECTION[70:90] if purple else slice(None)
     assert found[70:90][judged].mean() < 0.05 and found[:55][SECTION[:55]].mean() > 0.95

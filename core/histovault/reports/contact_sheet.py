@@ -10,42 +10,51 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw, ImageFilter
 
+from histovault.embedding.blur import focus_doubt
+from histovault.embedding.outcome import Outcome
 from histovault.errors import DamagedError, InputError
 from histovault.hardware import core_count
 from histovault.progress import progress
 from histovault.reports.page import render
+from histovault.slides.focus import MIN_SHARPNESS
 from histovault.slides.opening import open_slide
 from histovault.slides.sources import find_slides
 from histovault_stores.bag import Bag, SlideRecord
 from histovault_stores.feature_set import FeatureSet
+from histovault_stores.recipe import Recipe
 
-MOST_SLIDES = 200
+MAX_SLIDES = 200
+MIN_ORDINARY_SLIDES = 40
+FEW_TILES_SHARE = 0.1
 PICTURE_PX = 480
 MASK_COLOUR = (0, 170, 60)
 TILE_COLOUR = (0, 50, 190)
-LEAST_OUTLINED_TILE_PX = 5
+BLURRED_COLOUR = (255, 140, 0)
+MIN_OUTLINED_TILE_PX = 5
 
 
 def write_contact_sheet(feature_set: FeatureSet, path: Path, slides: Sequence[str] | None = None) -> Path:
-    """Without `slides`, a large set shows those with the fewest tiles and an even sample of the rest."""
+    """Doubtful slides come first. Without `slides`, a large set shows an even sample of the others."""
     records = {name: feature_set.record(name) for name in slides} if slides else feature_set.records()
-    shown = list(records)
-    if not slides and len(shown) > MOST_SLIDES:
-        by_tiles, half = sorted(shown, key=lambda name: records[name].tiles), MOST_SLIDES // 2
-        shown = by_tiles[:half] + [
-            by_tiles[row] for row in np.linspace(half, len(shown) - 1, half, dtype=int)
-        ]
+    usual_tiles = float(np.median([record.tiles for record in records.values() if record.tiles] or [0]))
+    doubts = {name: _doubt(record, feature_set.recipe, usual_tiles) for name, record in records.items()}
+    doubtful = sorted((name for name in records if doubts[name]), key=lambda name: _urgency(records[name]))
+    others = [name for name in records if not doubts[name]]
+    shown = doubtful + others
+    if not slides and len(shown) > MAX_SLIDES:
+        shown = doubtful[: MAX_SLIDES - min(len(others), MIN_ORDINARY_SLIDES)]
+        others.sort(key=lambda name: records[name].tiles)
+        shown += [others[row] for row in np.linspace(0, len(others) - 1, MAX_SLIDES - len(shown), dtype=int)]
 
     def card(name: str) -> dict[str, object]:
-        record, picture = records[name], None
-        note = record.problem or record.reason or ""
+        record, doubt, picture = records[name], doubts[name], None
         try:
             if not record.problem:
                 picture = _picture(feature_set.read(name), record)
         except DamagedError as error:
-            note = str(error)
+            doubt = str(error)
         advance()
-        return {"slide": name, "record": record, "note": note, "picture": picture}
+        return {"slide": name, "record": record, "doubt": doubt, "picture": picture}
 
     with (
         progress("Drawing", len(shown), "slides") as advance,
@@ -56,12 +65,30 @@ def write_contact_sheet(feature_set: FeatureSet, path: Path, slides: Sequence[st
         "contact_sheet.html",
         title=f"Feature set {feature_set.name}",
         recipe=feature_set.recipe,
-        cards=cards,
+        # Damage to an array shows only when it is read.
+        cards=sorted(cards, key=lambda card: not card["doubt"]),
+        doubtful=len({*doubtful, *(card["slide"] for card in cards if card["doubt"])}),
         total=len(records),
     )
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(page, encoding="utf-8")
     return path
+
+
+def _doubt(record: SlideRecord, recipe: Recipe, usual_tiles: float) -> str:
+    """Why a slide deserves a look, or nothing."""
+    if record.problem:
+        return record.problem
+    doubt = Outcome.of("", record, "cached", None, recipe.tile_px or 0).reason
+    if record.tiles < FEW_TILES_SHARE * usual_tiles and record.tiles:
+        doubt += f" It has few tiles: the set's median is {usual_tiles:,.0f}."
+    return doubt.strip() or ("" if record.tiles else "It has no tiles.")
+
+
+def _urgency(record: SlideRecord) -> tuple[bool, bool, float, int]:
+    """Sorts unusable slides first, then empty ones, the most blurred and the smallest."""
+    blurred = (record.blurred_share or 0) if focus_doubt(record) else 0
+    return not record.problem, bool(record.tiles), -blurred, record.tiles
 
 
 def _picture(bag: Bag, record: SlideRecord) -> str | None:
@@ -80,13 +107,18 @@ def _picture(bag: Bag, record: SlideRecord) -> str | None:
     draw = ImageDraw.Draw(picture, "RGBA")
     if bag.x is not None and bag.y is not None:
         side = tile * scale
-        for x, y in np.unique(np.rint(np.stack([bag.x, bag.y], axis=1) * scale), axis=0).tolist():
-            if side >= LEAST_OUTLINED_TILE_PX:
+        soft = np.zeros(len(bag), bool)
+        if bag.sharpness is not None and record.blurred_share:
+            soft = bag.sharpness < MIN_SHARPNESS
+        corners = np.rint(np.stack([bag.x * scale, bag.y * scale, soft], axis=1))
+        for x, y, is_soft in np.unique(corners, axis=0).tolist():
+            colour = BLURRED_COLOUR if is_soft else TILE_COLOUR
+            if side >= MIN_OUTLINED_TILE_PX:
                 draw.rectangle(
-                    (x, y, x + side, y + side), fill=(*TILE_COLOUR, 25), outline=(*TILE_COLOUR, 170)
+                    (x, y, x + side, y + side), fill=(*colour, 90 if is_soft else 25), outline=(*colour, 170)
                 )
             else:
-                draw.rectangle((x, y, x + max(side - 1, 0), y + max(side - 1, 0)), fill=(*TILE_COLOUR, 90))
+                draw.rectangle((x, y, x + max(side - 1, 0), y + max(side - 1, 0)), fill=(*colour, 90))
     if bag.mask_preview is not None and record.mask_downsample:
         preview = Image.fromarray(bag.mask_preview).convert("L")
         step = 1 / (scale * record.mask_downsample)
