@@ -230,10 +230,8 @@ def test_geojson_counts_from_the_scanned_area(trained, tmp_path):
 
 
 def test_a_heatmap_replaces_only_itself(trained, tmp_path):
-    trained.train(
-        tmp_path / "cohort.csv", features="toy", target="mark", aggregator="abmil", model="other",
-        folds=2, settings={"epochs": 1}, audit=False,
-    )  # fmt: skip
+    briefly = {"aggregator": "abmil", "folds": 2, "settings": {"epochs": 1}, "audit": False}
+    trained.train(tmp_path / "cohort.csv", features="toy", target="mark", model="other", **briefly)
     first = trained.heatmap("mark", "003.1", out=tmp_path / "maps")
     before = {path: path.read_bytes() for path in (first.png, first.sheet, first.geojson)}
     assert [path.name for path in before] == ["003.1.png", "003.1.tiles.png", "003.1.geojson"]
@@ -281,5 +279,10 @@ def test_imported_features_in_microns_land_on_their_slide(trained, tmp_path):
         trained.train(tmp_path / "cohort.csv", features=features, model=features, **options)
     own, theirs = (trained.heatmap(model, tmp_path / "slides/003.1.svs").tiles for model in ("toy", "stamp"))
     pd.testing.assert_frame_equal(own, theirs, atol=1e-4)
+    bag, centred = toy.read("003.1"), SlideRecord(centred=True)
+    imported.write("003.1", Bag(bag.features, bag.x + TILE_PX // 2, bag.y + TILE_PX // 2), centred)
+    pd.testing.assert_frame_equal(
+        own, trained.heatmap("stamp", tmp_path / "slides/003.1.svs").tiles, atol=1e-4
+    )
     with pytest.raises(InputError, match="imported"):
         trained.predict("stamp", tmp_path / "slides/003.1.svs")

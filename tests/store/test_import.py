@@ -341,6 +341,8 @@ def test_slideflow_bags_get_their_corners(project, folder, tmp_path):
     assert np.array_equal(coordinates(project.features("bare").read("a")), COORDS + 112)
     assert "centres" in project.export_features("bare", tmp_path / "refused", "trident")["reason"][0]
     (folder / "bags_config.json").write_text(json.dumps({"tile_px": 224, "tile_um": 112, "normalizer": None}))
+    (folder / "a.pt").touch()
+    assert statuses(project.import_features(folder, "bare")) == {"a": "written", "b": "cached"}
     project.import_features(folder, "sized")
     project.export_features("sized", tmp_path / "out", "trident", slide_mpp=0.5)
     with h5py.File(tmp_path / "out" / "a.h5") as file:
@@ -410,7 +412,7 @@ def test_ids_are_told_from_row_numbers(project, folder):
     ):
         write(path)
         with pytest.raises(hv.InputError, match=cause):
-            project.import_features(path, "f")
+            project.import_features(path, "new")
 
 
 def test_no_file_that_looks_like_features_is_passed_over_in_silence(cli, folder):
@@ -472,3 +474,17 @@ def test_a_file_overwritten_by_a_bad_one_makes_its_slides_stale(project, folder,
     np.save(folder / "cut.npy", VECTORS)
     assert statuses(project.import_features(folder, "f"))["cut"] == "written"
     assert np.array_equal(project.features("f").read("cut").features, VECTORS)
+
+
+def test_a_table_overwritten_by_a_bad_one_makes_its_slides_stale(project, folder, tmp_path):
+    for slide in "ab":
+        pd.DataFrame(VECTORS).to_csv(folder / f"{slide}.csv", index=False)
+    pd.DataFrame(VECTORS[:2], index=["x", "y"]).to_csv(tmp_path / "vectors.csv")
+    for name, named, spoiled, stale in (
+        ("tiles", folder, folder / "a.csv", ["a"]),
+        ("vectors", tmp_path / "vectors.csv", tmp_path / "vectors.csv", ["x", "y"]),
+    ):
+        project.import_features(named, name)
+        spoiled.write_text("")
+        assert "is empty" in project.import_features(named, name).set_index("slide")["reason"][stale[0]]
+        assert [slide for slide, record in project.features(name).records().items() if record.stale] == stale

@@ -28,6 +28,7 @@ from histovault_stores.store import FeatureStore
 
 VOTERS = 5
 MEASURABLE_FACTS = ("width", "level", "tile_um", "tile_px")
+CONFIG_FACTS = ("preprocessing", "tile_um", "tile_px")
 STATED_FACTS = ("encoder", "tile_um", "tile_px")
 
 
@@ -171,6 +172,10 @@ class Import:
             raise slide
         if not len(slide.bag):
             return replace(slide, bag=Bag(np.empty((0, feature_set.recipe.width))))
+        if slide.record.imported_from == "Slideflow":
+            # A set that was begun without `bags_config.json` takes the same bags with it.
+            unknown: dict = {name: None for name in CONFIG_FACTS if getattr(expected, name) is None}
+            slide = replace(slide, recipe=replace(slide.recipe, **unknown))
         # What neither the file nor an option states is as the set has it.
         unstated = [name for name in STATED_FACTS if getattr(slide.recipe, name) is None]
         slide = slide.stating(**{name: getattr(expected, name) for name in unstated})
@@ -207,7 +212,8 @@ def _is_machine_fault(error: BaseException | None) -> bool:
     """Whether a disk, a permission or the memory failed. Readers raise `OSError` for bad content too."""
     if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
         return True
-    return isinstance(error, MemoryError) or (error is not None and _is_machine_fault(error.__cause__))
+    cause = error and (error.__cause__ or error.__context__)
+    return isinstance(error, MemoryError) or (cause is not None and _is_machine_fault(cause))
 
 
 def _mark_stale(
@@ -218,17 +224,17 @@ def _mark_stale(
 ) -> dict[str, Outcome]:
     """Take the slides out of service whose files have changed, and now fail."""
     by_slide = {(str(source.path), source.slide): why for source, why in faults.items()}
-    # A damaged archive fails under its own name, so its slides are sought in the whole set.
+    # A damaged archive or table fails under its own name, so its slides are sought in the whole set.
     by_file = {
         str(source.path): why
         for source, why in faults.items()
-        if source.path.name.lower() == f"{source.slide.lower()}.npz" and source.slide not in records
+        if source.path.name.startswith(f"{source.slide}.") and source.slide not in records
     }
     marked = {}
     for slide, record in (feature_set.records() if by_file else records).items():
         path = record.source_path or ""
         why = by_slide.get((path, slide)) or by_file.get(path)
-        if why and (record.stamp or "").rpartition(":")[0] != stamps[Path(path)]:
+        if why and not (record.stamp or "").startswith(stamps[Path(path)].partition("+")[0]):
             feature_set.mark_stale(slide, f"Its file has changed, and now fails: {why}")
             marked[slide] = Outcome(slide, "failed", reason=f"{why} Its stored features are marked stale.")
     return marked

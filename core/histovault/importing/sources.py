@@ -39,15 +39,18 @@ class Source:
     load: Callable[[], ForeignSlide]
 
 
-def find_sources(inputs: Iterable[str | os.PathLike[str]]) -> list[Source]:
-    """Every slide in these files and folders. Two sources of one id are refused."""
-    from histovault.importing.vector_tables import table_slides
+def find_sources(
+    inputs: Iterable[str | os.PathLike[str]], was_imported: Callable[[Path], bool] = lambda _: False
+) -> list[Source]:
+    """Every slide in these files and folders. Two sources of one id are refused.
 
+    A table that `was_imported` is neither refused nor passed over, so that its slides can become stale.
+    """
     files: dict[Path, None] = {}
     passed_over: list[Path] = []
     for name in inputs:
         path = Path(os.path.abspath(Path(name).expanduser()))  # noqa: PTH100  # `resolve` loses a link's name
-        taken, others = _search(path) if path.is_dir() else ([_named_file(path)], [])
+        taken, others = _search(path, was_imported) if path.is_dir() else ([_named_file(path)], [])
         files |= dict.fromkeys(taken)
         passed_over += others
     sidecars = {sidecar_of(path) for path in files if path.suffix.lower() in READERS}
@@ -57,7 +60,7 @@ def find_sources(inputs: Iterable[str | os.PathLike[str]]) -> list[Source]:
         if _holds_tiles(path):
             sources.append(Source(_slide_of(path), path, partial(_table_of_tiles, path)))
         elif _TABLE.search(path.name):
-            sources += [Source(slide or _slide_of(path), path, load) for slide, load in table_slides(path)]
+            sources += _table_sources(path, was_imported)
         elif slides := archives.slides(path):
             sources += [Source(slide, path, partial(archives.load, path, slide)) for slide in slides]
         else:
@@ -85,16 +88,17 @@ def _named_file(path: Path) -> Path:
     return path
 
 
-def _search(folder: Path) -> tuple[list[Path], list[Path]]:
+def _search(folder: Path, was_imported: Callable[[Path], bool]) -> tuple[list[Path], list[Path]]:
     """The feature files under a folder, and the other files that look like some."""
-    taken, others = [], []
+    taken, others = list[Path](), list[Path]()
     for path in sorted(files_below(folder, skipped_folder="")):
         if path.suffix.lower() in READERS:
             only_tiling = path.stem.endswith(COORDINATES) or "patches" in path.parts[len(folder.parts) : -1]
             (others if only_tiling else taken).append(path)
         elif _LOOKS_LIKE_FEATURES.search(path.name) or path.parent.suffix == ".zarr":
             others.append(path.parent if path.parent.suffix == ".zarr" else path)
-    if taken := taken or list(filter(_holds_tiles, others)):
+    tables = [path for path in others if _TABLE.search(path.name)]
+    if taken := taken or [path for path in tables if _holds_tiles(path) or was_imported(path)]:
         return taken, others
     unread = f", only {listing((path.name for path in others), 3)}" if others else ""
     raise InputError(
@@ -122,6 +126,17 @@ def _holds_tiles(path: Path) -> bool:
     with suppress(OSError), path.open("rb") as file:
         return bool(_BARE_ARRAY.match(file.read(MAX_HEADER_BYTES)))
     return False
+
+
+def _table_sources(path: Path, was_imported: Callable[[Path], bool]) -> list[Source]:
+    from histovault.importing.vector_tables import table_slides
+
+    try:
+        return [Source(slide or _slide_of(path), path, load) for slide, load in table_slides(path)]
+    except InputError:
+        if not was_imported(path):
+            raise
+        return [Source(_slide_of(path), path, partial(_table_of_tiles, path))]  # it fails again, in its turn
 
 
 def _table_of_tiles(path: Path) -> ForeignSlide:

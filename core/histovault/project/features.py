@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -82,7 +83,14 @@ class FeatureVerbs(Workspace):
         from histovault.importing.stated import StatedFacts
 
         stated = StatedFacts(encoder, tile_px, mpp, slide_mpp)
-        sources = find_sources([files] if isinstance(files, str | os.PathLike) else files)
+
+        @cache
+        def imported() -> set[str | None]:
+            records = self.features(features).records() if features in self.store else {}
+            return {record.source_path for record in records.values()}
+
+        named = [files] if isinstance(files, str | os.PathLike) else files
+        sources = find_sources(named, lambda path: str(path) in imported())
         if not sources:
             raise InputError("No feature files were given. Name files, or folders of them.")
         return Import(self.store, features, stated, same_recipe_as).run(sources, workers)
