@@ -28,6 +28,16 @@ def embed(project, tmp_path):
     return run
 
 
+def test_fluorescence_and_unreadable_formats_fail_alone(embed, tmp_path):
+    write_svs(tmp_path / "in/good.svs")
+    write_svs(tmp_path / "in/dapi.svs", tissue(colour=(0, 0, 160)))
+    (tmp_path / "in/philips.isyntax").write_text("pixels")
+    table = embed()
+    assert table["status"].to_dict() == {"dapi": "failed", "good": "written", "philips": "failed"}
+    assert "not brightfield" in table.loc["dapi", "reason"]
+    assert "not readable" in table.loc["philips", "reason"]
+
+
 def test_each_slide_gets_its_outcome_and_a_rerun_does_nothing_twice(embed, project, tmp_path):
     write_svs(tmp_path / "in/007.1.svs")
     write_svs(tmp_path / "in/blank.svs", np.full((600, 600, 3), GLASS, np.uint8))

@@ -166,6 +166,15 @@ def test_imagej_states_its_unit_in_words(tmp_path, unit, per_unit):
     assert np.array_equal(whole(tmp_path / "s.tif", 0.25), SHARP)
 
 
+@pytest.mark.parametrize("order", [[0, 1, 2], [2, 0, 1]])
+def test_an_imagej_composite_is_read_by_its_colour_tables(tmp_path, order):
+    tables = [np.outer(np.eye(3)[colour], np.arange(256)).astype("u1") for colour in order]
+    stack = np.stack([BLURRED, SHARP])[..., order].transpose(0, 3, 1, 2)
+    described = {"axes": "ZCYX", "unit": "um", "mode": "composite", "LUTs": tables}
+    tifffile.imwrite(tmp_path / "s.tif", stack, imagej=True, resolution=(2, 2), metadata=described)
+    assert np.array_equal(whole(tmp_path / "s.tif"), SHARP)
+
+
 @pytest.mark.parametrize("name", ["tags.ome.tif", "s.qptiff", "s.tf8"])
 def test_a_pixel_size_in_the_tags_alone(tmp_path, name):
     tifffile.imwrite(tmp_path / name, SHARP, **TAGS)

@@ -254,3 +254,53 @@ def test_a_file_that_ends_before_its_directory_says_so(tmp_path, content, compla
     (tmp_path / "s.svs").write_bytes(content)
     with pytest.raises(InputError, match=complaint):
         open_slide(tmp_path / "s.svs")
+
+
+@pytest.mark.parametrize(
+    ("tag", "value", "options"),
+    [
+        ("TileOffsets", (-8,) * 12, {"dtype": "i"}),
+        ("TileByteCounts", (1.5,) * 12, {"dtype": "f"}),
+        ("TileWidth", (256, 256), {}),
+        ("TileLength", 2**31, {"dtype": "I"}),
+        ("ImageLength", 0, {}),
+        ("SamplesPerPixel", 60_000, {}),
+    ],
+)
+def test_a_damaged_tag_gets_one_message(tmp_path, tag, value, options):
+    path = write_svs(tmp_path / "s.svs", PIXELS, factors=[1])
+    with tifffile.TiffFile(path, mode="r+") as tiff:
+        tiff.pages[0].tags[tag].overwrite(value, **options)
+    with pytest.raises(InputError, match=r"[Cc]onvert it|Save it"):
+        open_slide(path)
+
+
+def test_endless_pages_are_refused(tmp_path):
+    description = tifffile.OmeXml()
+    description.addimage("u1", (8, 8, 3), (1, 1, 1, 8, 8, 3), axes="YXS")
+    endless = description.tostring().replace('SizeZ="1"', 'SizeZ="2000000000"')
+    tifffile.imwrite(tmp_path / "declared.tif", PIXELS[:8, :8], description=endless, metadata=None)
+    tifffile.imwrite(tmp_path / "circle.tif", PIXELS[:8, :8], metadata=None)
+    with tifffile.TiffFile(tmp_path / "circle.tif") as tiff, (tmp_path / "circle.tif").open("r+b") as file:
+        file.seek(tiff.pages.next_page_offset)
+        file.write(tiff.pages[0].offset.to_bytes(4, "little"))
+    for path in tmp_path.iterdir():
+        with pytest.raises(InputError, match="may have 2,000 pages"):
+            open_slide(path, 0.5)
+
+
+@pytest.mark.parametrize(
+    ("compression", "marker", "gap"), [("jpeg", b"\xff\xc0", 5), (33005, b"\xff\x51", 8)]
+)
+def test_a_stream_that_claims_a_huge_size_is_not_decoded(tmp_path, compression, marker, gap):
+    path = write_svs(tmp_path / "s.svs", PIXELS, compression=compression)
+    with tifffile.TiffFile(path) as tiff, path.open("r+b") as file:
+        file.seek(path.read_bytes().index(marker, tiff.pages[0].dataoffsets[0]) + gap)
+        file.write(b"\xf0\0" * 2)
+    with open_slide(path) as slide, pytest.raises(DamagedPixels, match="larger than the header"):
+        slide.read(0, 0, 64, 64)
+
+
+def test_a_box_wholly_past_the_edge_is_background(tmp_path):
+    with open_slide(write_svs(tmp_path / "s.svs", PIXELS)) as slide:
+        assert (slide.read(910, 0, 64, 64) == 255).all()

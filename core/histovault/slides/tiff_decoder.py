@@ -17,7 +17,7 @@ import tifffile
 from tifffile import COMPRESSION, PHOTOMETRIC
 
 from histovault.errors import InputError
-from histovault.slides.brightfield import check_stated_light
+from histovault.slides.brightfield import check_stated_light, not_brightfield
 from histovault.slides.focus import sharpness
 from histovault.slides.geometry import (
     MAX_MISMATCH,
@@ -82,7 +82,7 @@ class TiffDecoder:
         self._lock = threading.Lock()
         try:
             pages = all_pages(tiff)
-            self._layout = _ome(tiff) if tiff.is_ome else _plain(tiff, pages)
+            self._layout = _ome(tiff) if tiff.is_ome else (_imagej if tiff.is_imagej else _plain)(tiff, pages)
             self.header = self._layout.header
             self._bits = 0
             self._open_pyramid(self._plane_in_focus())
@@ -187,11 +187,6 @@ def _plain(tiff: tifffile.TiffFile, chain: Pages) -> Layout:
         pairs = (item.partition("=") for item in full.description.split("|"))
         facts = {key.strip(): positive_number(value) for key, _, value in pairs}
         header = Header(facts.get("MPP"), facts.get("MPP"), facts.get("AppMag"))
-    elif imagej := tiff.imagej_metadata:
-        if imagej.get("frames", 1) > 1 or imagej.get("slices", 1) > len(pages):
-            raise _not_one_image("a time series or a virtual stack")
-        if unit_um := MICROMETRES_PER_UNIT.get(str(imagej.get("unit")).lower()):
-            header = _tagged_size(full, unit_um)
 
     alike = [
         page for page in pages if (page.dtype, page.samplesperpixel) == (full.dtype, full.samplesperpixel)
@@ -241,6 +236,27 @@ def _tagged_size(page: Any, unit_um: float | None = None) -> Header:
     return Header(
         positive_number(unit_um / page.resolution[0]), positive_number(unit_um / page.resolution[1])
     )
+
+
+def _imagej(tiff: tifffile.TiffFile, pages: Pages) -> Layout:
+    stated = tiff.imagej_metadata or {}
+    channels = stated.get("channels", 1) if pages[0].samplesperpixel == 1 else 1
+    if stated.get("frames", 1) > 1 or stated.get("slices", 1) * channels > len(pages):
+        raise _not_one_image("a time series or a virtual stack")
+    layout = _plain(tiff, pages)
+    if (
+        channels > 1
+    ):  # a composite has a page for each colour of each plane, and a colour table for each colour
+        planes = [[pages[first : first + channels]] for first in range(0, len(pages), channels)]
+        tops = [np.flatnonzero(table[:, -1]).tolist() for table in stated.get("LUTs", ())]
+        if tops and sorted(tops) != [[0], [1], [2]]:
+            raise not_brightfield("its channels are not red, green and blue")
+        layout = Layout(
+            planes, [], layout.header, [tops.index([colour]) for colour in range(3)] if tops else None
+        )
+    if unit_um := MICROMETRES_PER_UNIT.get(str(stated.get("unit")).lower()):
+        layout.header = _tagged_size(pages[0], unit_um)
+    return layout
 
 
 def _ome(tiff: tifffile.TiffFile) -> Layout:
