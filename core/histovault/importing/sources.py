@@ -14,12 +14,11 @@ from functools import lru_cache, partial
 from pathlib import Path
 
 from histovault.errors import InputError, StoreError, listing
-from histovault.slides.sources import files_below, require_utf8
+from histovault.slides.sources import TABLE_NAME, files_below, require_utf8
 from histovault_stores.foreign.parts import ForeignSlide, foreign_slide
 from histovault_stores.foreign.reading import READERS, blaming, read_slide
 from histovault_stores.foreign.tensors import COORDINATES, archived_slides, read_archive, sidecar_of
 
-_TABLE = re.compile(r"\.(csv|tsv|txt|xls[xm]?|parquet)(\.gz|#.*)?$", re.IGNORECASE)
 _LOOKS_LIKE_FEATURES = re.compile(
     r"\.(csv|tsv|xls[xm]?|parquet|feather|arrow|pkl|pickle|joblib|safetensors|mat|h5ad|he5|hdf"
     r"|tfrecords?|h5|pt|np[yz])(\.(gz|bz2|xz|zst))?$",
@@ -59,7 +58,7 @@ def find_sources(
         require_utf8(path)
         if _holds_tiles(path):
             sources.append(Source(_slide_of(path), path, partial(_table_of_tiles, path)))
-        elif _TABLE.search(path.name):
+        elif TABLE_NAME.search(path.name):
             sources += _table_sources(path, was_imported)
         elif slides := archives.slides(path):
             sources += [Source(slide, path, partial(archives.load, path, slide)) for slide in slides]
@@ -72,11 +71,11 @@ def find_sources(
 def _slide_of(path: Path) -> str:
     from histovault.cohort.ids import slide_stem
 
-    return slide_stem(_TABLE.sub("", path.name) if _TABLE.search(path.name) else path.stem)
+    return slide_stem(TABLE_NAME.sub("", path.name) if TABLE_NAME.search(path.name) else path.stem)
 
 
 def _named_file(path: Path) -> Path:
-    if _TABLE.search(path.name):
+    if TABLE_NAME.search(path.name):
         return path
     if not path.exists():
         raise InputError(f"{path} does not exist. Name feature files, or folders of them.")
@@ -97,7 +96,7 @@ def _search(folder: Path, was_imported: Callable[[Path], bool]) -> tuple[list[Pa
             (others if only_tiling else taken).append(path)
         elif _LOOKS_LIKE_FEATURES.search(path.name) or path.parent.suffix == ".zarr":
             others.append(path.parent if path.parent.suffix == ".zarr" else path)
-    tables = [path for path in others if _TABLE.search(path.name)]
+    tables = [path for path in others if TABLE_NAME.search(path.name)]
     if taken := taken or [path for path in tables if _holds_tiles(path) or was_imported(path)]:
         return taken, others
     unread = f", only {listing((path.name for path in others), 3)}" if others else ""

@@ -26,6 +26,7 @@ WINDOW_PX = 48
 MAX_WINDOWS_ACROSS = 32
 DETAILED_WINDOWS = 10
 MIN_WINDOW_CONTRAST = 4.0
+# Below the first, two pictures are the same. Above the second, they show different things.
 EXACT_MISMATCH = 0.02
 MAX_MISMATCH = 0.6
 
@@ -126,10 +127,9 @@ def _guesses(image: StoredLevel, full: StoredLevel, finer_downsample: float) -> 
         for factor in sorted(factors, key=lambda factor: (factor % finer > 0, factor.bit_count() > 1))
         if covers(factor) and all(own <= whole / factor + 2 * max(image.tile_px) for own, whole, _ in sides)
     ]
+    unstated = padded + by_size if whole_tiles and not is_rounding(nearest) else by_size + padded
     guesses: list[float] = []
-    for guess in by_spacing + (
-        padded + by_size if whole_tiles and not is_rounding(nearest) else by_size + padded
-    ):
+    for guess in by_spacing + unstated:
         if len(guesses) < MAX_GUESSES and all(drift_px(guess, other) > 1 for other in guesses):
             guesses.append(guess)
     return guesses
@@ -164,7 +164,9 @@ def scattered_boxes(width_px: int, height_px: int, side_px: int) -> list[Box]:
 def detailed_windows(image: StoredLevel, side_px: int) -> dict[Box, np.ndarray]:
     """A few squares of an image that show something, with their pixels. A blank image has none."""
     boxes = scattered_boxes(image.width_px, image.height_px, side_px)
-    read, textured, edged = image.plan(boxes), {}, {}
+    read = image.plan(boxes)
+    textured: dict[Box, np.ndarray] = {}
+    edged: dict[Box, np.ndarray] = {}
     for box in boxes:
         with suppress(DamagedPixels):
             pixels = read(box)

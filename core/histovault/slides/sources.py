@@ -28,9 +28,7 @@ UNREADABLE_EXTENSIONS = (
 DICOM_EXTENSIONS = (".dcm", ".dicom")
 PICTURE_EXTENSIONS = (".png", ".jpg", ".jpeg")
 SLIDE_EXTENSIONS = READABLE_EXTENSIONS + UNREADABLE_EXTENSIONS + DICOM_EXTENSIONS + PICTURE_EXTENSIONS
-TABLE_NAME = re.compile(
-    r"\.(csv|tsv|txt|xls[xm]?|ods|parquet)(\.(gz|bz2|zst|lz4))?$|\.xls[xm]#", re.IGNORECASE
-)
+TABLE_NAME = re.compile(r"(?i)\.((csv|tsv|txt|xls[xm]?|parquet)(\.(gz|bz2|zst|lz4))?|xls[xm]#.*)$")
 PATH_COLUMNS = ("path", "slide_path", "wsi_path", "file_path", "filepath", "wsi", "file", "filename", "slide")
 MPP_HEADING = re.compile(r"(slide_)?(mpp(_x)?|microns?_per_pixel|pixel_size)(_?[(\[].*)?")
 HASH_BLOCK_BYTES = 1 << 22
