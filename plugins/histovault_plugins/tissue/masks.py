@@ -73,7 +73,9 @@ def _from_outlines(slide: SlideView, file: Path, classes: list[set[str]]) -> Tis
 
 def _choose(outlines: list[Outline], classes: list[set[str]]) -> tuple[list[Outline], list[Outline]]:
     """The outlines to keep, and those to cut out of them."""
-    kept, ignored, frames = [], [], []
+    kept: list[Outline] = []
+    frames: list[Outline] = []
+    ignored = []
     for outline in outlines:
         # In QuPath a class whose name ends in a star is one to ignore, and Region* only frames others.
         starred = {name for name in outline.names if name.endswith("*")}.difference(*classes)
@@ -128,7 +130,7 @@ def _from_picture(slide: SlideView, file: Path, classes: list[set[str]]) -> Tiss
         raise InputError(f"{file} has too many pixels. Save it smaller, or as a tiled TIFF.") from None
     except Exception as error:  # the codecs' errors share no base class
         raise InputError(f"{file} cannot be read as a picture ({error}). Export the mask again.") from None
-    pixels = (values > 0).any(axis=2)
+    pixels = values.max(axis=2) > 0
     notes = [f"{file.name} is a picture, so `classes` did not apply."] if classes else []
     if opaque is not None and not opaque.all():
         # On a transparent ground, black is a paint too, unless it is the ground of another colour.

@@ -9,7 +9,7 @@ def register_tissue_finders() -> list[TissueFinderSpec]:
     return [
         TissueFinderSpec(
             name="otsu",
-            summary="Stained areas, less pen marks, coverslip edges and folds",
+            summary="What differs from the slide's own glass, less pen marks, coverslip edges and folds",
             find=Lazy("tissue.otsu:find"),
             settings={"remove_ink": True, "remove_folds": True},
         ),
