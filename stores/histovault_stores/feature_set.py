@@ -240,7 +240,7 @@ class FeatureSet:
     def _parse(self, key: str, content: bytes | None) -> Group:
         group = Group.parse(self.backend, _folder(key), content)
         if key_of(group.attributes["slide"]) != key:
-            raise DamagedError(f"its folder holds the slide '{group.attributes['slide']}'")
+            raise DamagedError(f"its folder holds the slide {group.attributes['slide']!r}")
         if group.attributes["recipe_digest"] != self._recipe_digest:
             raise DamagedError("it was made by another recipe than the set's")
         return group

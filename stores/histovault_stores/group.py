@@ -68,6 +68,7 @@ def _attributes(content: bytes, what: str) -> dict[str, Any]:
         "tiles": tiles == 0 or (tiles > 0 and attributes.get("features_digest")),
         "dtype": attributes["dtype"] in ("float16", "float32"),
         "coordinate_unit": attributes["coordinate_unit"] in ("px", "um"),
+        "origin_px": all(type(side) in (int, float) for side in attributes.get("origin_px") or ()),
         "subgroup": _SUBGROUP.fullmatch(attributes.get("subgroup") or ""),
     }
     for name, is_sound in sound.items():

@@ -147,7 +147,7 @@ def resealed(path, **changes):
         *({"arrays__x__chunk_rows": 0}, {"arrays__x__chunk_crc32c": []}, {"arrays__x__name": "y"}),
         *({"slide": value} for value in (None, 7, "\ud800")),
         *({"subgroup": value} for value in ("../t.zarr", "a\0b")),
-        *({"arrays": {}}, {"has_coordinates": False}, {"coordinate_unit": "mm"}, {"origin_px": 3}),
+        *({"arrays": {}}, {"has_coordinates": False}, {"coordinate_unit": "mm"}, {"origin_px": [[3]]}),
         *({"mpp": float("nan")}, {"format_version": float("inf")}, {"stale": ["why"]}, {"reason": "\ud800"}),
     ],
     ids=lambda changes: ascii(changes)[:40],
@@ -160,7 +160,7 @@ def test_a_wrong_record_with_a_right_checksum_is_damage(local, changes):
     resealed(record, **changes)
     with pytest.raises(DamagedError, match="Embed or import it again"):
         local.read("s")
-    assert local.records()["s"].status == "damaged"
+    assert local.table()["status"].tolist() == ["damaged"]
 
 
 @pytest.mark.parametrize(
