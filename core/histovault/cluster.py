@@ -24,7 +24,7 @@ CONNECT_TIMEOUT_S = 15
 LOST_CLUSTER = (CancelledError, ClosedClientError, CommClosedError, ConnectionError, TimeoutError)
 # A terminal sends Ctrl-C to every process. The client alone answers, and ends its workers.
 IGNORE_CTRL_C = "import signal; signal.signal(signal.SIGINT, signal.SIG_IGN)"
-LOCAL_SETTINGS = {
+LOCAL_SETTINGS: dict[str, object] = {
     # No queue on a worker and no second try, so that a crash takes as little as possible with it.
     "distributed.scheduler.worker-saturation": 1.0,
     "distributed.scheduler.allowed-failures": 0,

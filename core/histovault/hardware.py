@@ -75,9 +75,10 @@ def gpu_faults() -> Iterator[None]:
     try:
         yield
     except torch.AcceleratorError as error:
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         raise MachineError(
             f"The GPU failed ({_first_sentence(error)}). Check it with nvidia-smi, "
-            "or leave it out of CUDA_VISIBLE_DEVICES."
+            f"or leave it out of CUDA_VISIBLE_DEVICES{f' (here: {visible})' if visible else ''}."
         ) from None
 
 
