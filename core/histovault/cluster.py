@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError
 from contextlib import ExitStack, closing, contextmanager
+from datetime import UTC, datetime, timedelta
 from multiprocessing import spawn
 from multiprocessing.spawn import get_preparation_data as _preparation
 from typing import Any
@@ -97,7 +98,7 @@ def _faults_as_messages(client: Client) -> Iterator[Client]:
 @contextmanager
 def _local(environments: Sequence[Mapping[str, str]], tasks_per_worker: int) -> Iterator[SpecCluster]:
     """Whoever reaches Dask can run code. So processes talk by TLS, with a key that only they hold."""
-    security = Security.temporary() if environments else Security(require_encryption=False)
+    security = _temporary_security() if environments else Security(require_encryption=False)
     link = {"protocol": "tls", "host": "127.0.0.1"} if environments else {"protocol": "inproc"}
     # Else Dask looks for a route to the internet to name this process, and warns where there is none.
     inproc.global_manager._ip = inproc.global_manager._ip or "127.0.0.1"
@@ -127,6 +128,34 @@ def _local(environments: Sequence[Mapping[str, str]], tasks_per_worker: int) -> 
         ) as cluster,
     ):
         yield cluster
+
+
+def _temporary_security() -> Security:
+    """A new key that vouches for itself. `Security.temporary` takes RSA, which adds 0.1 s to every start."""
+    from cryptography import x509
+    from cryptography.hazmat.primitives.asymmetric import ec
+    from cryptography.hazmat.primitives.hashes import SHA256
+    from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
+
+    key, name = ec.generate_private_key(ec.SECP256R1()), x509.Name.from_rfc4514_string("CN=histovault")
+    now, year = datetime.now(UTC), timedelta(days=365)
+    unsigned = (
+        x509.CertificateBuilder()
+        .subject_name(name)
+        .issuer_name(name)
+        .public_key(key.public_key())
+        .serial_number(x509.random_serial_number())
+        .not_valid_before(now - year)
+        .not_valid_after(now + year)
+    )
+    certificate = unsigned.sign(key, SHA256()).public_bytes(Encoding.PEM).decode()
+    secret = key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption()).decode()
+    roles = {
+        f"tls_{role}_{part}": text
+        for role in ("client", "scheduler", "worker")
+        for part, text in (("cert", certificate), ("key", secret))
+    }
+    return Security(require_encryption=True, tls_ca_file=certificate, **roles)
 
 
 def _preparation_without_script(name: str) -> dict[str, object]:

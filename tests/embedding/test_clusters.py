@@ -16,7 +16,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from distributed import Client, Security
+from distributed import Client
 
 from histovault import InputError, Project, cluster
 from support.slides import TOY, tissue, toy_encoder, write_svs
@@ -290,7 +290,7 @@ def test_local_workers_let_in_nobody_without_the_jobs_key(tmp_path):
     this = psutil.Process()
     before = listening([this, *this.children(recursive=True)])
     keyless = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    other_key = Security.temporary().get_connection_args("client")["ssl_context"]
+    other_key = cluster._temporary_security().get_connection_args("client")["ssl_context"]
     for context in (keyless, other_key):
         context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
     with cluster.connect(None, [{}]) as client:
