@@ -131,7 +131,7 @@ def _local(environments: Sequence[Mapping[str, str]], tasks_per_worker: int) -> 
 
 
 def _temporary_security() -> Security:
-    """A new key that vouches for itself. `Security.temporary` takes RSA, which adds 0.1 s to every start."""
+    """A new key that vouches for itself. `Security.temporary` takes RSA, which is slow to make."""
     from cryptography import x509
     from cryptography.hazmat.primitives.asymmetric import ec
     from cryptography.hazmat.primitives.hashes import SHA256
