@@ -124,8 +124,10 @@ def _text_of(path: Path) -> str:
     content = bytearray()
     try:
         with pa.input_stream(path) if path.is_file() else path.open("rb") as stream:
-            while block := stream.read(1 << 20):
-                content += block
+            # Into a buffer of ours, since Arrow never frees its own after a failed read.
+            block = bytearray(1 << 20)
+            while count := stream.readinto(block):
+                content += block[:count]
                 if len(content) > MAX_TEXT_MB * 1e6:
                     raise too_large
     except OSError as error:
