@@ -15,6 +15,7 @@ __all__ = [
     "RegistryError",
     "StoreError",
     "listing",
+    "printable",
     "unknown_name",
 ]
 
@@ -44,3 +45,8 @@ def unknown_name(what: str, name: str, known: Iterable[str]) -> InputError:
     hint = f" Did you mean '{near[0]}'?" if near else ""
     rest = f" Choose from: {listing(choices, 40)}." if choices else " There are none."
     return InputError(f"There is no {what} '{name}'.{hint}{rest}")
+
+
+def printable(text: str) -> str:
+    """Users' text for a terminal or a figure, with a space for each control character."""
+    return "".join(letter if letter.isprintable() else " " for letter in text)

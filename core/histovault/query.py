@@ -10,7 +10,7 @@ import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from functools import reduce
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import pandas as pd
 
@@ -47,6 +47,14 @@ Choices = Mapping[str, Collection[str]]
 Operand: TypeAlias = pd.Series | str | float
 
 
+class Clause(NamedTuple):
+    """One test in an expression: its text, its truth in each row, and the fields that it reads."""
+
+    text: str
+    truth: pd.Series
+    fields: dict[str, pd.Series]
+
+
 def select(
     table: pd.DataFrame, expression: str, extra: Extra | None = None, choices: Choices | None = None
 ) -> pd.Series:
@@ -59,15 +67,17 @@ def select(
         extra: Gives the values of a field that is no column, or `None` if there is no such field.
         choices: All the values that a field can have, so that a misspelt one is refused.
     """
+    return evaluate(table, expression, extra, choices)[0]
+
+
+def evaluate(
+    table: pd.DataFrame, expression: str, extra: Extra | None = None, choices: Choices | None = None
+) -> tuple[pd.Series, list[Clause]]:
+    """As `select`, and with each of the expression's tests by itself."""
     if len(expression) > MOST_CHARACTERS:
-        raise InputError(f"The --where expression is longer than {MOST_CHARACTERS:,} characters. Shorten it.")
-    return (
-        _Parser(table, expression, extra, choices or {})
-        .whole()
-        .fillna(False)
-        .astype(bool)
-        .set_axis(table.index)
-    )
+        raise InputError(f"The expression is longer than {MOST_CHARACTERS:,} characters. Shorten it.")
+    parser = _Parser(table, expression, extra, choices or {})
+    return parser.whole().fillna(False).astype(bool).set_axis(table.index), parser.clauses
 
 
 def field_values(table: pd.DataFrame, name: str, extra: Extra | None = None) -> pd.Series:
@@ -104,6 +114,8 @@ class _Parser:
         self.table, self.expression, self.extra = table, expression, extra
         self.tokens = list(_tokens(expression))[::-1]
         self.depth = 0
+        self.clauses: list[Clause] = []
+        self.fields: dict[str, pd.Series] = {}
 
     def whole(self) -> pd.Series:
         result = self.either()
@@ -123,16 +135,22 @@ class _Parser:
         return result
 
     def negation(self) -> pd.Series:
-        negated = False
+        negated, start = False, self.tokens[-1].start
         while self.take("not"):
             negated = not negated
-        result = self.brackets() if self.take("(") else self.condition()
-        return ~result if negated else result
+        if self.take("("):
+            return ~self.brackets() if negated else self.brackets()
+        self.fields = {}
+        result = ~self.condition() if negated else self.condition()
+        self.clauses.append(
+            Clause(self.expression[start : self.tokens[-1].start].strip(), result, self.fields)
+        )
+        return result
 
     def brackets(self) -> pd.Series:
         self.depth += 1
         if self.depth > MOST_NESTING:
-            raise InputError(f"The --where expression nests more than {MOST_NESTING} brackets. Simplify it.")
+            raise InputError(f"The expression nests more than {MOST_NESTING} brackets. Simplify it.")
         result = self.either()
         self.expect(")", "')'")
         self.depth -= 1
@@ -163,7 +181,9 @@ class _Parser:
         if not opening:
             right = self.operand()
             if not (isinstance(right, pd.Series) and (right.empty or _holds_lists(right))):
-                raise InputError("In --where, 'in' takes a list in brackets, as in: site in ('A1', 'B2').")
+                raise InputError(
+                    "In the expression, 'in' takes a list in brackets, as in: site in ('A1', 'B2')."
+                )
             return self.compare(left, "==", right)
         closing = ")" if opening.kind == "(" else "]"
         choices = [self.operand(after_sign=True)]
@@ -182,7 +202,9 @@ class _Parser:
             return ~self.compare(left, "==", right)
         fields = [side for side in (left, right) if isinstance(side, pd.Series)]
         if not fields or sum(map(_holds_lists, fields)) + len(fields) > 2:
-            raise InputError(f"In --where, '{sign}' needs a field on one side and a value on the other.")
+            raise InputError(
+                f"In the expression, '{sign}' needs a field on one side and a value on the other."
+            )
         self.check_spelling(fields[0], [left, right])
         ordering = sign not in ("=", "==")
         sides = [_items(side) if isinstance(side, pd.Series) else side for side in (left, right)]
@@ -217,7 +239,10 @@ class _Parser:
                 _unquote(part) if part[0] == "`" else part for part in re.findall(_NAME, token.text)
             )
             try:
-                return field_values(self.table, name, self.extra).reset_index(drop=True).rename(name)
+                self.fields[name] = (
+                    field_values(self.table, name, self.extra).reset_index(drop=True).rename(name)
+                )
+                return self.fields[name]
             except InputError as error:
                 hint = f"Text goes in quotes: '{name}'." if after_sign else "An odd name goes in `backticks`."
                 raise InputError(f"{error} {hint}") from None
@@ -236,7 +261,7 @@ class _Parser:
         rest = self.expression[self.tokens[-1].start :]
         place = f"at {rest[:40]!r}" if rest else "at its end"
         return InputError(
-            f"The --where expression cannot be read {place}: expected {expected}. "
+            f"The expression cannot be read {place}: expected {expected}. "
             "Put text in quotes and an odd field name in backticks, as in: `ER+` == 'yes' and age > 50."
         )
 
@@ -282,7 +307,7 @@ def _numbers(side: Operand, strict: bool) -> Any:
         return side
     if isinstance(side, str):
         if not _reads_as_numbers(side):
-            raise InputError(f"In --where, '{side}' is compared with numbers. Give a number.")
+            raise InputError(f"In the expression, '{side}' is compared with numbers. Give a number.")
         return float(side)
     if _is_numeric(side):
         return side.astype("Float64").mask(side.isna())
@@ -291,7 +316,7 @@ def _numbers(side: Operand, strict: bool) -> Any:
     words = numbers.isna() & texts.notna()
     if words.any() and (strict or words.sum() == texts.notna().sum()):
         raise InputError(
-            f"In --where, '{side.name}' is used as a number or a truth, but holds '{side[words].iloc[0]}'. "
+            f"In the expression, '{side.name}' is used as a number, but holds '{side[words].iloc[0]}'. "
             f"Compare it with text, as in: `{side.name}` in ('{side[words].iloc[0]}', ...)."
         )
     return numbers.mask(words, float("inf")).astype("Float64")

@@ -6,22 +6,35 @@ longer than any query, and its searches can join nothing.
 
 from __future__ import annotations
 
+import logging
 import os
+import shutil
 import sqlite3
+import subprocess
+import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
+from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from histovault_registry.errors import RegistryError
-from histovault_registry.session import EXPERIMENT, EXPERIMENT_TAGS, mlflow_client
+from histovault_registry.session import (
+    EXPERIMENT,
+    EXPERIMENT_TAGS,
+    NO_TELEMETRY,
+    mlflow_client,
+    schema_revisions,
+)
 from histovault_registry.tags import AUDIT_OF, PREFIX, AuditRuns, StoredVersion
 from histovault_registry.version import Version
 from histovault_registry.weights import folder_digest, folder_stamp
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
+
+log = logging.getLogger("histovault.registry")
 
 BUSY_TIMEOUT_S = 120
 # MLflow stores absolute addresses, and these are all the columns that hold one of ours.
@@ -65,9 +78,10 @@ class LocalBackend:
                 self._follow_move(database)
             database.execute("BEGIN")
             rows = database.execute(
-                "SELECT name, version, run_id, creation_time FROM model_versions "
-                f"WHERE current_stage != 'Deleted_Internal' AND {named}",
-                arguments,
+                "SELECT name, version, run_id, creation_time, instr(source, "
+                "(SELECT artifact_location || '/' FROM experiments WHERE experiments.name = ?)) IS 1 "
+                f"FROM model_versions WHERE current_stage != 'Deleted_Internal' AND {named}",
+                [EXPERIMENT, *arguments],
             )
             versions = {row[:2]: StoredVersion(*row) for row in rows}
             tags = f"SELECT name, version, key, value FROM model_version_tags WHERE {named}"
@@ -86,6 +100,22 @@ class LocalBackend:
                 runs.add(*row)
         return list(versions.values()), runs
 
+    def experiment_tags(self) -> dict[str, str]:
+        """The tags of histovault's experiment."""
+        if not self.database.exists():
+            return {}
+        with self._connection() as database:
+            query = (
+                "SELECT key, value FROM experiment_tags JOIN experiments USING (experiment_id) WHERE name = ?"
+            )
+            return dict(database.execute(query, [EXPERIMENT]))
+
+    def check(self) -> None:
+        """Fail if an existing registry cannot be written, and migrate one of an older MLflow."""
+        if self.database.exists():
+            with self.writing():
+                pass
+
     def intact(self, version: Version) -> bool:
         """Whether a version's files are the registered ones, by reading them all."""
         return folder_digest(version.folder) == version.weights_digest
@@ -103,6 +133,7 @@ class LocalBackend:
         with FileLock(self.folder / "writing.lock"):
             if not self.database.exists():
                 self._create()
+            self._match_schema()
             with self._connection() as database:
                 self._follow_move(database)
             with self._client(self.database) as client:
@@ -134,6 +165,39 @@ class LocalBackend:
                     "UPDATE experiments SET artifact_location = ? WHERE experiment_id = 0", [default]
                 )
             draft.rename(self.database)
+
+    def _match_schema(self) -> None:
+        """Left to itself, MLflow would migrate an older database in place, where a kill ruins it."""
+        with self._connection() as database:
+            (found,) = database.execute("SELECT version_num FROM alembic_version").fetchone()
+            latest, *earlier = schema_revisions()
+            if found == latest:
+                return
+            if found not in earlier:
+                raise RegistryError(
+                    f"The registry {self.database} was written by a newer MLflow than the installed "
+                    f"{metadata.version('mlflow')}. Upgrade it: pip install --upgrade mlflow."
+                )
+            kept = self.database.with_name(f"mlflow.{found}.db")
+            with closing(sqlite3.connect(kept)) as copy:
+                database.backup(copy)
+        with tempfile.TemporaryDirectory(prefix=".new-", dir=self.folder) as scratch:
+            draft = Path(shutil.copy(kept, scratch))
+            shutil.copymode(self.database, draft)
+            shutil.copymode(self.database, kept)
+            command = [sys.executable, "-m", "mlflow", "db", "upgrade", _sqlite_uri(draft)]
+            done = subprocess.run(command, env=os.environ | NO_TELEMETRY, capture_output=True, text=True)
+            if done.returncode:
+                raise RegistryError(
+                    f"MLflow could not migrate {self.database}, which is unchanged: "
+                    f"{done.stderr[-300:].strip()} Install the MLflow that wrote it."
+                )
+            draft.replace(self.database)
+        log.warning(
+            "The registry was migrated for MLflow %s. The old one is kept as %s.",
+            metadata.version("mlflow"),
+            kept,
+        )
 
     @contextmanager
     def _client(self, database: Path) -> Iterator[MlflowClient]:

@@ -54,6 +54,11 @@ class ModelFacts:
     parent: str = ""
     cautions: Sequence[str] = ()
 
+    @property
+    def leaked(self) -> bool:
+        """Whether it builds on a model that saw its test patients. Release 0.1 kept only the caution."""
+        return bool(self.settings.get("pretraining_overlap", self.cautions))
+
 
 class Finding(NamedTuple):
     """What one audit found for one target and one possible confounder.
@@ -74,6 +79,9 @@ class Finding(NamedTuple):
         reason: Why, in a sentence.
         label: The class that was set against the rest, for a multi-class target.
         same_as: The user declared `by` a near-synonym of the target, so the finding decides nothing.
+        worst_level: The stratum that has `worst_stratum`.
+        worst_unjudged: The lowest AUROC among the strata that are too small to judge.
+        worst_unjudged_level: The stratum that has it.
     """
 
     target: str
@@ -89,6 +97,54 @@ class Finding(NamedTuple):
     reason: str = ""
     label: str = ""
     same_as: bool = False
+    worst_level: str = ""
+    worst_unjudged: float = nan
+    worst_unjudged_level: str = ""
+
+    @property
+    def troubled(self) -> bool:
+        """Whether it keeps a version from being clear."""
+        return self.verdict in (Verdict.INCONCLUSIVE, Verdict.CONFOUNDED)
+
+
+class Joint(NamedTuple):
+    """One target's test against all its variables together.
+
+    Attributes:
+        target: The target's name.
+        signal: `independent`, `unproven` or `none`.
+        variables: What was held fixed.
+        joint_auroc: Between patients who are alike in all of them.
+        p: One-sided, that the scores tell nothing of the label beyond them.
+        known_auroc: Of the variables alone, cross-validated.
+        combined_auroc: Of the variables with the score, cross-validated.
+    """
+
+    target: str
+    signal: str
+    variables: Sequence[str] = ()
+    joint_auroc: float = nan
+    p: float = nan
+    known_auroc: float = nan
+    combined_auroc: float = nan
+
+
+class Statements(NamedTuple):
+    """What a user has stated about a training cohort, where its table does not tell.
+
+    Attributes:
+        site_column: The column of hospitals.
+        single_site: All its patients come from one hospital.
+        one_slide_per_patient: No two of its slides are one patient's.
+    """
+
+    site_column: str = ""
+    single_site: bool = False
+    one_slide_per_patient: bool = False
+
+    def updated(self, later: "Statements") -> "Statements":
+        """With what was stated later."""
+        return self._replace(**{name: value for name, value in later._asdict().items() if value})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,8 +153,15 @@ class AuditRecord:
 
     Attributes:
         findings: One for each target and confounder.
-        required: The (target, column) pairs that an audit of this cohort tests when no column is named,
-            whatever this audit did test. The version is not clear until each has a finding.
+        required: The (target, column) pairs that the standard audit of this cohort covers, whatever this
+            audit did test. The version is not clear until each is covered.
+        screened: The pairs in which a rank test found nothing, and which have no finding.
+        passed_over: The pairs that it looked at, and had a reason not to judge.
+        standard: Whether it is the standard audit. No other can clear anything.
+        outdated: Whether release 0.1 made it in the usual way, so that the standard audit replaces it.
+        sites: The variables that are sites.
+        statements: What the user had stated.
+        joint: For each target, the test against all the variables together.
         cohort: What to call the cohort, such as its file's name.
         cohort_digest: Identifies the cohort.
         external: Whether its patients are new to the model.
@@ -109,6 +172,13 @@ class AuditRecord:
 
     findings: Sequence[Finding]
     required: Sequence[tuple[str, str]]
+    screened: Sequence[tuple[str, str]] = ()
+    passed_over: Sequence[tuple[str, str]] = ()
+    standard: bool = True
+    outdated: bool = False
+    sites: Sequence[str] = ()
+    statements: Statements = field(default_factory=Statements)
+    joint: Sequence[Joint] = ()
     cohort: str = ""
     cohort_digest: str = ""
     external: bool = False
@@ -133,6 +203,7 @@ class Audit:
         weights_digest: The weights that it judged.
         replaces: The audits that had already been deleted when it was made.
         deleted: Whether its run, and so its evidence, is gone.
+        format: That of its stored record. In format 1, only its files tell whether it is standard.
     """
 
     run_id: str
@@ -141,6 +212,7 @@ class Audit:
     weights_digest: str
     replaces: Sequence[str] = ()
     deleted: bool = False
+    format: int = 2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -152,8 +224,9 @@ class Promotion:
         who: The user's login name.
         created_ms: When, since the epoch.
         verdict: The version's verdict then.
-        reason: Why the gate was overridden. Empty if the version was clear.
+        reason: Why the gate was overridden. Empty if the version passed it.
         audits: The runs of the audits that it had then.
+        policy: What the alias required then. Empty if it had no policy.
     """
 
     alias: str
@@ -162,3 +235,21 @@ class Promotion:
     verdict: str
     reason: str = ""
     audits: Sequence[str] = ()
+    policy: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Policy:
+    """What an alias needs, and who said so when.
+
+    Attributes:
+        alias: The alias, for every model of the registry.
+        require: An expression over the fields of the list of models. Empty where a policy was removed.
+        who: The user's login name.
+        created_ms: When, since the epoch.
+    """
+
+    alias: str
+    require: str
+    who: str
+    created_ms: int

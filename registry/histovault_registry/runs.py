@@ -32,9 +32,8 @@ def now_ms() -> int:
     return time.time_ns() // 1_000_000
 
 
-@contextmanager
-def new_run(client: MlflowClient, name: str, tags: Mapping[str, str]) -> Iterator[RunInfo]:
-    """A run that ends as finished, or as failed if the block raises."""
+def experiment_id(client: MlflowClient) -> str:
+    """That of histovault's experiment, which is made if there is none."""
     experiment = client.get_experiment_by_name(EXPERIMENT)
     if experiment is None:
         with unless_it_exists():
@@ -45,7 +44,13 @@ def new_run(client: MlflowClient, name: str, tags: Mapping[str, str]) -> Iterato
             f"The MLflow experiment '{EXPERIMENT}' was deleted. "
             f"Bring it back with `mlflow experiments restore -x {experiment.experiment_id}`."
         )
-    run = client.create_run(experiment.experiment_id, tags=dict(tags), run_name=name[:250]).info
+    return str(experiment.experiment_id)
+
+
+@contextmanager
+def new_run(client: MlflowClient, name: str, tags: Mapping[str, str]) -> Iterator[RunInfo]:
+    """A run that ends as finished, or as failed if the block raises."""
+    run = client.create_run(experiment_id(client), tags=dict(tags), run_name=name[:250]).info
     try:
         yield run
     except BaseException:
@@ -74,10 +79,14 @@ def log_audit(client: MlflowClient, run_id: str, record: AuditRecord, weights_di
     """Log an audit's result as parameters and metrics."""
     parameters = {
         **record.settings,
-        **{key: getattr(record, key) for key in ("verdict", "cohort", "cohort_digest", "external")},
+        **{
+            key: getattr(record, key)
+            for key in ("verdict", "standard", "cohort", "cohort_digest", "external")
+        },
         "weights_digest": weights_digest,
     }
     metrics = {f"auroc.{target}": value for target, value in record.auroc.items()}
+    metrics |= {f"joint_auroc.{joint.target}": joint.joint_auroc for joint in record.joint}
     for finding in record.findings:
         key = ".".join(filter(None, ["adjusted_auroc", finding.target, finding.label, finding.by]))
         metrics[key] = finding.adjusted_auroc

@@ -58,6 +58,16 @@ class ServerBackend:
         with self.writing() as client:
             return read_through_client(client, name)
 
+    def experiment_tags(self) -> dict[str, str]:
+        """The tags of histovault's experiment."""
+        with self.writing() as client:
+            experiment = client.get_experiment_by_name(EXPERIMENT)
+        return dict(experiment.tags) if experiment else {}
+
+    def check(self) -> None:
+        """Fail if the server does not answer, or does not let this user read."""
+        self.experiment_tags()
+
     def intact(self, version: Version) -> bool:
         """Whether the server's files are the registered ones. If so, `version.folder` has them."""
         with self.writing() as client, self._download(client, version.run_id, "model/data") as download:
@@ -143,6 +153,7 @@ def read_through_client(client: MlflowClient, name: str | None) -> tuple[list[St
             int(found.version),
             found.run_id,
             found.creation_timestamp,
+            bool(experiment and found.source.startswith(f"{experiment.artifact_location}/")),
             {key: value for key, value in found.tags.items() if key.startswith(PREFIX)},
             aliases.get((found.name, int(found.version)), []),
         )

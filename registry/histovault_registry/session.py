@@ -6,6 +6,7 @@ import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import TYPE_CHECKING
 
 from histovault_registry.errors import RegistryError
@@ -38,6 +39,16 @@ def mlflow_client(uri: str, place: str) -> Iterator[MlflowClient]:
         logger.setLevel(level)
         if not chosen_bar:
             os.environ.pop(_PROGRESS_BAR, None)
+
+
+@cache
+def schema_revisions() -> list[str]:
+    """The revisions of the database that the installed MLflow knows, its own first."""
+    os.environ.update(NO_TELEMETRY)
+    from alembic.script import ScriptDirectory
+    from mlflow.store import db_migrations
+
+    return [script.revision for script in ScriptDirectory(db_migrations.__path__[0]).walk_revisions()]
 
 
 @contextmanager

@@ -91,7 +91,7 @@ def test_a_figure_that_fails_costs_only_itself(tmp_path):
     assert "could not be drawn" in result.report.read_text(encoding="utf-8")
 
 
-@pytest.mark.parametrize("absent", [["strata"], ["dependence"], ["adjusted"], None])
+@pytest.mark.parametrize("absent", [["strata"], ["dependence"], ["adjusted"], ["signal"], None])
 def test_without_a_deciding_analysis_nothing_is_clear(absent, monkeypatch, tmp_path):
     kept = [spec for spec in Catalogue().analyses() if absent and spec.name not in absent]
     monkeypatch.setattr(Catalogue, "analyses", lambda self: kept)

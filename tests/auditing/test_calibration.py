@@ -8,31 +8,45 @@ import histovault as hv
 from support.audits import paper_tables
 
 DRAWS = {"permutations": 256, "resamples": 100}
-BREAST, COLON = ("tcga_brca", "CTransPath_CLAM"), ("tcga_colon", "CTransPath_SGraph")
+BREAST = "tcga_brca", "CTransPath_CLAM"
 
 
 def allowed(trials):
     return 0.05 + 3 * np.sqrt(0.05 * 0.95 / trials)
 
 
-@pytest.mark.parametrize(("cohort", "label", "by"), [(BREAST, "ER", "GATA3"), (COLON, "MSI", "HM")])
-def test_ideal_scores_in_sparse_strata_fool_only_the_published_test(data, cohort, label, by):
-    result = hv.simulate(
-        paper_tables(data, *cohort), label, by, scenarios=["ideal", "tied"], trials=200, **DRAWS
-    )
+COUNTS = {
+    "ER by GATA3": ["225/639", "1/107"],
+    "ER by TP53": ["53/596", "173/150"],
+    "MSI by hypermutation": ["355/3", "10/58"],
+    "MSI by BRAF": ["416/28", "15/36"],
+}
+"""The negatives and positives of the paper's strata."""
+
+
+@pytest.mark.parametrize("name", ["ER by GATA3", "MSI by hypermutation"])
+def test_ideal_scores_in_sparse_strata_fool_only_the_published_test(name):
+    result = hv.simulate(counts=COUNTS[name], scenarios=["ideal", "tied"], trials=200, **DRAWS)
     assert result.strata["within_label_rejects"].max() <= allowed(200)
     assert result.verdicts[["dependence_rejects", "confounded"]].max(axis=None) <= allowed(200)
     assert result.strata["published_rejects"].max() > 0.6
 
 
-@pytest.mark.parametrize(
-    ("cohort", "label", "by"),
-    [(BREAST, "ER", "TP53"), (BREAST, "ER", "grade"), (COLON, "MSI", "HM"), (COLON, "MSI", "BRAF")],
-)
-def test_planted_shortcuts_and_offsets_are_found(data, cohort, label, by):
-    result = hv.simulate(
-        paper_tables(data, *cohort), label, by, scenarios=["shortcut", "offset"], trials=60, **DRAWS
-    )
+@pytest.mark.parametrize(("name", "scenario"), [("MSI by BRAF", "ideal"), ("ER by TP53", "cause")])
+def test_the_verdict_as_a_whole_holds_its_level(name, scenario):
+    result = hv.simulate(counts=COUNTS[name], scenarios=scenario, trials=300, **DRAWS)
+    assert result.verdicts["confounded"][0] <= allowed(300)
+
+
+@pytest.mark.parametrize("name", ["ER by TP53", "MSI by hypermutation", "MSI by BRAF"])
+def test_planted_shortcuts_and_offsets_are_found(name):
+    result = hv.simulate(counts=COUNTS[name], scenarios=["shortcut", "offset"], trials=60, **DRAWS)
+    assert result.verdicts["confounded"].min() >= 0.9
+
+
+def test_planted_shortcuts_and_offsets_are_found_by_grade(data):
+    scenarios = ["shortcut", "offset"]
+    result = hv.simulate(paper_tables(data, *BREAST), "ER", "grade", scenarios=scenarios, trials=60, **DRAWS)
     assert result.verdicts["confounded"].min() >= 0.9
 
 
@@ -50,12 +64,18 @@ def test_survival_is_calibrated_where_the_variable_foretells_the_time():
         {"patient": range(1500), "stage": stage, "t": np.minimum(death, end), "dead": death < end}
     )
     result = hv.simulate(
-        table, by="stage", time="t", event="dead", scenarios=["ideal", "shortcut"], trials=80, **DRAWS
+        table,
+        by="stage",
+        time="t",
+        event="dead",
+        scenarios=["ideal", "shortcut", "cause"],
+        trials=80,
+        **DRAWS,
     )
-    ideal, shortcut = result.verdicts.to_dict("records")
+    ideal, shortcut, cause = result.verdicts.to_dict("records")
     assert ideal["dependence_rejects"] <= allowed(80)
     assert result.strata.query("scenario == 'ideal'")["within_label_rejects"].max() <= allowed(80)
-    assert shortcut["confounded"] >= 0.9
+    assert shortcut["confounded"] >= 0.9 and cause["confounded"] <= allowed(80)
 
 
 def test_the_command_takes_counts(cli):

@@ -112,3 +112,22 @@ def test_two_models_over_every_target(data):
     assert result.wilcoxon_p == pytest.approx(
         wilcoxon(result.table["auroc_first"], result.table["auroc_second"]).pvalue
     )
+
+
+@pytest.mark.parametrize(
+    ("cohort", "rows"),
+    [
+        (
+            "tcga_brca",
+            {"CDH1": (0.85, "independent"), "TP53": (0.81, "independent"), "ER": (0.87, "independent")},
+        ),
+        ("tcga_colon", {"BRAF": (0.74, "unproven"), "RNF43": (0.73, "unproven")}),
+    ],
+)
+def test_reference_signals(data, cohort, rows):
+    table, clinical = paper_tables(data, cohort, "CTransPath_CLAM")
+    result = hv.audit(table, list(rows), cohort=clinical, **QUICK)
+    assert result.metrics["auroc"].tolist() == pytest.approx(
+        [auroc for auroc, _ in rows.values()], abs=0.0051
+    )
+    assert result.joint["signal"].tolist() == [signal for _, signal in rows.values()]

@@ -75,6 +75,34 @@ def test_odd_names_stay_text(forty):
     assert set(hv.read_audit(folder).findings["by"]) >= set(ODD)
 
 
+def test_the_first_screen_says_what_remains(forty):
+    first = re.sub(
+        r"<[^>]+>", "", forty.report.read_text(encoding="utf-8").partition("<main>")[2].split("<h2")[0]
+    )
+    for words in (
+        "Confounded by site; signal: independent",
+        "800 patients",
+        "Audited on",
+        "weakest subgroup",
+    ):
+        assert words in first
+    assert f"is {forty.joint['joint_auroc'][0]:.2f}." in first
+    assert sum("gene " in line for line in first.splitlines()) == 1
+
+
+def test_long_names_stay_apart_and_cut_intervals_are_marked(tmp_path):
+    table = predictions()
+    table["site"] = (
+        "University Hospital of the Northern Region, ward " + (table.index % 4).astype(str) + " (main)"
+    )
+    table.loc[:9, ["site", "y", "P_y"]] = [["small", at % 2, at // 2 / 5] for at in range(10)]
+    hv.audit(table, "y", "P_y", "site", report=tmp_path, **QUICK)
+    figure = ElementTree.parse(tmp_path / "figures/strata-site-y.svg")
+    names = [text.text for text in figure.findall("{*}text") if text.find("{*}title") is not None]
+    assert len(set(names)) == 4 and all(name.startswith("Univ") for name in names)
+    assert sum(line.get("fill") != "none" for line in figure.findall("{*}polyline")) == 1
+
+
 def test_no_file_names_a_patient(forty):
     files = [file for file in forty.report.parent.rglob("*") if file.is_file()]
     assert not any(b"p000" in file.read_bytes() for file in files)

@@ -97,7 +97,7 @@ def test_automatic_choice():
         accession=table["y"].astype(str) + table["patient"],
     )
     result = audit(table, None)
-    assert set(result.findings["by"]) == {"site", "TP53", "Gender", "TMB", "gleason_score"}
+    assert set(result.findings["by"]) == {"site", "TP53", "KRAS", "Gender", "TMB", "gleason_score", "age"}
     assert finding(result, "TMB")["cut"] == "10"
 
 
@@ -126,8 +126,29 @@ def test_a_folds_offset_does_not_pass_for_a_site_effect():
     assert known["within_folds"] and known["auroc"] == unknown["auroc"]
     table["P_y"] += 0.3 * (table["site"] > 3)
     assert audit(table, fold_column="fold").verdict == "confounded"
-    constant = finding(audit(table.assign(site=table["fold"]), fold_column="fold"), "site")
-    assert constant["verdict"] == "inconclusive" and "Within folds" in constant["reason"]
+
+
+def test_a_site_with_a_fold_to_itself_is_compared_with_the_others():
+    table = predictions(1600).assign(site=np.arange(1600) % 4)
+    level = finding(audit(table, fold_column="site"), "site")
+    assert level["held_out"] and level["verdict"] == "clear"
+    assert (
+        audit(table.assign(P_y=table["P_y"] + 0.3 * table["site"]), fold_column="site").verdict
+        == "confounded"
+    )
+    table.loc[table["site"] == 0, "P_y"] = np.random.default_rng(0).permutation(table["P_y"][::4])
+    assert "where site is 0" in finding(audit(table, fold_column="site"), "site")["reason"]
+
+
+def test_the_prior_that_a_fold_learned_elsewhere_is_no_site_effect():
+    random = np.random.default_rng(0)
+    site = np.arange(1200) % 2
+    label = random.random(1200) < np.where(site, 0.75, 0.25)
+    evidence = 2 * (2 * label - 1 + random.normal(size=1200))
+    table = pd.DataFrame({"patient": range(1200), "y": label, "site": site})
+    for prior, verdict in ((-1, "clear"), (0, "clear"), (1, "confounded")):
+        scores = 1 / (1 + np.exp(-evidence - prior * np.log(3) * (2 * site - 1)))
+        assert audit(table.assign(P_y=scores), fold_column="site").verdict == verdict
 
 
 def test_losses_that_go_with_label_or_site_are_named():

@@ -93,7 +93,7 @@ def survivors(lean, n=900):
 def test_survival(tmp_path):
     table, columns = survivors(lean=0), {"score": "risk", "time": "months", "event": "status", **QUICK}
     result = hv.audit(table, fold_column="fold", report=tmp_path, **columns)
-    assert set(result.findings["by"]) == {"site", "stage", "sex"}
+    assert set(result.findings["by"]) == {"site", "stage", "sex", "age"}
     assert finding(result, "site")["verdict"] == "clear" and 0.63 < result.metrics["auroc"][0] < 0.72
     tests = result.tables["Log-rank tests"].set_index("patients")
     assert tests.index.tolist() == ["All patients", "Stage I", "Stage II", "Stage III"]
@@ -112,5 +112,30 @@ def test_survival(tmp_path):
     }
     fit = PHReg(table["months"], pd.DataFrame(terms, dtype=float), table["status"] == "dead").fit()
     assert cox["hazard_ratio"].to_dict() == pytest.approx(dict(zip(terms, np.exp(fit.params), strict=True)))
+    assert set(cox["adjusted_for"]) == {"age, sex, stage"}
     assert len(list(tmp_path.glob("figures/kaplan-meier*.svg"))) == 4
     assert hv.audit(survivors(lean=1), by="site", **columns).verdict == "confounded"
+
+
+def test_the_hazard_ratio_is_adjusted_for_what_was_asked():
+    table = survivors(lean=0)
+    table["grade"] = np.where(table["risk"] + np.random.default_rng(1).normal(size=900) > 0, "G3", "G1")
+    result = hv.audit(table, score="risk", time="months", event="status", by=["grade", "age"], **QUICK)
+    cox = result.tables["Cox regression"].query("model == 'adjusted'")
+    terms = [table["risk"] / table["risk"].std(), table["grade"] == "G3", table["age"] / 10]
+    fit = PHReg(table["months"], np.array(terms, float).T, table["status"] == "dead").fit()
+    assert cox["hazard_ratio"].tolist() == pytest.approx(np.exp(fit.params))
+    assert set(cox["adjusted_for"]) == {"grade, age"}
+
+
+def test_a_baseline_below_chance_adds_nothing_to_the_gain():
+    table = survivors(lean=0)
+    # In each fold the variable goes with survival in the way that the other fold does not.
+    table["fold"] = np.arange(900) % 2
+    table["grade"] = ((table["months"] < table["months"].median()) ^ (table["fold"] == 1)) * 1
+    result = hv.audit(
+        table, score="risk", time="months", event="status", by="grade", fold_column="fold", **QUICK
+    )
+    row = finding(result, "grade")
+    assert row["baseline_auroc"] == 0.5 and row["gain"] == pytest.approx(row["auroc"] - 0.5, abs=0.01)
+    assert "grade alone does no better than chance" in str(result)

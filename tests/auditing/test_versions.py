@@ -56,23 +56,28 @@ def test_a_narrow_audit_cannot_open_the_gate_and_a_later_one_hides_nothing(world
     trained = train(world, "gate")
     narrow = project.audit("gate", by="site", **QUICK)
     assert (narrow.verdict, narrow.version_verdict) == ("clear", "inconclusive")
+    assert str(narrow).startswith("Verdict: inconclusive") and "not the standard audit" in str(narrow)
+    assert 'class="banner inconclusive"' in narrow.report.read_text(encoding="utf-8")
     scores = trained.predictions
     assert narrow.metrics["auroc"][0] == pytest.approx(roc_auc_score(scores["y"], scores["P_y"]))
     assert narrow.tables["Patients lost"]["patients"][0] == 3
     assert narrow.report.is_relative_to(project.path) and hv.read_audit(narrow.report).verdict == "clear"
-    assert project.audit("gate", **QUICK).version_verdict == "clear"
+    assert project.audit("gate").version_verdict == "clear"
     wider = project.audit("gate", table[["patient", "stain"]][:TRAINED], **QUICK)
     assert finding(wider, "stain")["verdict"] == "confounded"
     assert not wider.subject.external
     assert wider.metrics["auroc"][0] == narrow.metrics["auroc"][0]
-    assert project.audit("gate", **QUICK).version_verdict == "confounded"
+    again = project.audit("gate", by="sex")
+    assert (again.verdict, again.version_verdict) == ("clear", "confounded")
+    assert str(again).startswith("Verdict: confounded by stain; signal: independent")
+    assert "<strong>Confounded by stain" in again.report.read_text(encoding="utf-8")
 
 
 def test_a_failed_analysis_gives_way_once_it_is_gone(world):
     train(world, "crash")
     broken = hv.Project(world[0].path, plugins=[AnalysisSpec(name="broken", run=lambda case: 1 / 0)])
-    assert broken.audit("crash", **QUICK).version_verdict == "inconclusive"
-    assert world[0].audit("crash", **QUICK).version_verdict == "clear"
+    assert broken.audit("crash").version_verdict == "inconclusive"
+    assert world[0].audit("crash").version_verdict == "clear"
 
 
 @pytest.fixture(scope="module")
@@ -95,7 +100,7 @@ def test_external_validation(world, model, cli):
     assert found["metrics"][0]["auroc"] == shift["external"] == pytest.approx(expected)
     assert {row["lost_because"] for row in found["tables"]["Patients lost"]} == {"no slide", "no tissue"}
     record = project.registry.resolve(model).audits[-1].record
-    assert record.external and record.patients == 88 and ("y", "sex") in record.required
+    assert record.external and record.patients == 88 and ("y", "TP53") in record.required
     assert found["version_verdict"] != "clear"
 
 

@@ -57,6 +57,14 @@ def test_the_card_in_a_browser(lab, browse, tmp_path):
     assert "O'Brien (site 2)" in unescape((tmp_path / unquote(link)).resolve().read_text(encoding="utf-8"))
 
 
+def test_the_card_names_the_worst_stratum_and_the_small_ones_that_it_leaves_out(lab, cli):
+    table = lab.scores("y")[["patient"]].assign(CDH1=lambda rows: (rows.index < 6) * 1)
+    (row,) = lab.audit("y", table, by="CDH1").findings.to_dict("records")
+    printed = cli("models", "show", "y", "--project", lab.path).out
+    assert f"{row['worst_auroc']:.3f} (0)" in printed and "Smaller ones are left out" in printed
+    assert f"1, from {row['worst_unjudged_auroc']:.3f} (1)" in printed
+
+
 def test_comparison_is_paired_on_shared_patients(lab, cli):
     outcome = cli("models", "compare", "ER+@1", "ER+@2", "--json", "--project", lab.path)
     (row,) = outcome.json["comparisons"]

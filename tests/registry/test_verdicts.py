@@ -52,7 +52,23 @@ CASES = {
     "nothing to test": ([record(NOTHING_TO_TEST)], "inconclusive"),
     "no findings": ([record(required=[], findings=[])], "inconclusive"),
     "something to test later": ([record(NOTHING_TO_TEST), record(SITE)], "clear"),
-    "nothing to test elsewhere": ([record(SITE), record(NOTHING_TO_TEST, external=True)], "inconclusive"),
+    "nothing to test elsewhere": ([record(SITE), record(NOTHING_TO_TEST, external=True)], "clear"),
+    "not the standard audit": ([record(SITE, standard=False)], "inconclusive"),
+    "laxer on more patients": (
+        [record(UNSURE), record(finding(patients=900), standard=False)],
+        "inconclusive",
+    ),
+    "laxer and confounded": ([record(SITE), record(CONFOUNDED, standard=False)], "confounded"),
+    "screened": ([record(SITE, required=BOTH, screened=BOTH[1:])], "clear"),
+    "by an earlier rule": ([record(CONFOUNDED, outdated=True), record(SITE)], "clear"),
+    "by an earlier rule, on another column": (
+        [record(CONFOUNDED, outdated=True), record(GRADE)],
+        "confounded",
+    ),
+    "by an earlier rule, and now same-as": (
+        [record(CONFOUNDED, outdated=True), record(finding(same_as=True), GRADE)],
+        "confounded",
+    ),
     "external only": ([record(SITE, GRADE, external=True)], "inconclusive"),
     "external is no stand-in": ([record(GRADE, required=BOTH), record(SITE, external=True)], "inconclusive"),
     "narrow external": ([record(SITE, GRADE), record(SITE, required=BOTH, external=True)], "clear"),
@@ -92,7 +108,7 @@ def test_a_deleted_audit_is_made_good_only_by_one_made_afterwards():
 
 findings = st.builds(
     finding,
-    st.sampled_from(["site", "grade", ""]),
+    st.sampled_from(["site", "grade"]),
     st.sampled_from(["clear", "clear", "clear", "inconclusive", "confounded"]),
     patients=st.integers(1, 3),
     same_as=st.sampled_from([False, False, True]),

@@ -6,8 +6,13 @@ import shutil
 import tempfile
 from pathlib import Path
 
+import numpy as np
+import pandas as pd
+
 from histovault_registry.local import LocalBackend
 from histovault_registry.records import AuditRecord, Finding, ModelFacts, TargetFacts
+from histovault_stores.bag import Bag
+from histovault_stores.recipe import Recipe
 
 
 @functools.cache
@@ -49,3 +54,25 @@ def record(*tested, required=None, **facts):
     findings = tested or [finding()]
     required = [(f.target, f.by) for f in findings if f.by] if required is None else required
     return AuditRecord(**{"findings": list(findings), "required": required, "patients": 100, **facts})
+
+
+def vector_cohorts(project, **cohorts):
+    """Store a vector for each made-up patient, and return the tables. Values are arguments of `_cohort`."""
+    made = {name: _cohort(name, **options) for name, options in cohorts.items()}
+    features = project.store.create("v", Recipe(width=6, encoder="toy"))
+    for table, vectors in made.values():
+        for slide, vector in zip(table["slide"], vectors, strict=True):
+            features.write(slide, Bag(vector[None]))
+    return {name: table for name, (table, _) in made.items()}
+
+
+def _cohort(name, n=240, separation=3.0, site_link=0.0, site_shift=0.0):
+    """The label `y` lies in the first feature, and the site in the second."""
+    random = np.random.default_rng(list(name.encode()))
+    site = np.arange(n) % 4
+    label = random.random(n) < 0.5 + site_link * (2 * (site % 2) - 1)
+    vectors = random.normal(size=(n, 6))
+    vectors[:, :2] += np.column_stack([separation * (label - 0.5), site_shift * (site % 2)])
+    ids = [f"{name}-{at}" for at in range(n)]
+    columns = {"y": label * 1, "site": [f"H{at}" for at in site], "sex": random.choice(["F", "M"], n)}
+    return pd.DataFrame({"patient": ids, "slide": ids, **columns}), vectors

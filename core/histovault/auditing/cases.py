@@ -4,11 +4,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from histovault.auditing.variables import Variable
-from histovault.plugin.analysis import Case, Target
+from histovault.plugin.analysis import Case, Target, Variable
 from histovault.stats.association import independence_test
 from histovault.stats.calibration import is_probability
-from histovault.stats.testing import crossed
+from histovault.stats.ranking import Estimate, auroc_interval, macro_interval
+from histovault.stats.roles import TECHNICAL
+from histovault.stats.testing import count_table, crossed
 
 FOLDS_TIED_P = 0.05
 TIME_BINS = 4, 200
@@ -24,18 +25,31 @@ def against_the_rest(target: Target) -> Iterator[tuple[str | None, np.ndarray, n
         yield target.classes[index], target.scores[:, index], target.labels == index
 
 
-def cases_of(target: Target, variable: Variable) -> Iterator[tuple[str | None, Case]]:
+def overall_auroc(target: Target) -> Estimate:
+    """The pooled AUROC, its mean over many classes, or the concordance."""
+    if target.task == "multiclass":
+        return macro_interval(target.scores, target.labels)
+    return auroc_interval(target.scores, target.labels, target.times)
+
+
+def outcome_blocks(labels: np.ndarray, times: np.ndarray | None) -> np.ndarray:
+    """Groups of patients with the same outcome, who are exchangeable under an ideal model."""
+    # The rest is a mix of classes with scores of their own, so blocks keep to the true class.
+    blocks = np.unique(labels, return_inverse=True)[1]
+    return crossed(blocks, _time_bins(times, blocks)) if times is not None and len(labels) else blocks
+
+
+def cases_of(target: Target, variable: Variable, least_p: float = 1.0) -> Iterator[tuple[str | None, Case]]:
     """The case of each class. Patients come in an order that their values fix, whatever the table's was."""
     known = np.flatnonzero(variable.levels >= 0)
     present, levels = np.unique(variable.levels[known], return_inverse=True)
     times = None if target.times is None else target.times[known]
     numbers = None if variable.numbers is None else variable.numbers[known]
     folds = None if target.folds is None else np.unique(target.folds[known], return_inverse=True)[1]
-    # The rest is a mix of classes with scores of their own, so blocks keep to the true class.
-    blocks = np.unique(target.labels[known], return_inverse=True)[1]
-    if times is not None and len(known):
-        blocks = crossed(blocks, _time_bins(times, blocks))
-    within_folds = folds is not None and independence_test(folds, levels) < FOLDS_TIED_P
+    blocks = outcome_blocks(target.labels[known], times)
+    tied = folds is not None and independence_test(folds, levels) < FOLDS_TIED_P
+    held_out = folds is not None and tied and _is_held_out(levels, folds, target.comparable_folds)
+    within_folds = tied and not held_out
     if folds is not None and within_folds:
         blocks = crossed(blocks, folds)
     shared = {"levels": levels, "numbers": numbers, "folds": folds, "times": times, "blocks": blocks}
@@ -48,11 +62,23 @@ def cases_of(target: Target, variable: Variable) -> Iterator[tuple[str | None, C
             by=variable.name,
             level_names=tuple(variable.level_names[index] for index in present),
             within_folds=within_folds,
+            held_out=held_out,
+            technical=variable.role in TECHNICAL,
+            least_p=least_p,
             probabilities=times is None and is_probability(scores),
             audit=target.audit,
             **{key: read_only(array[order]) for key, array in arrays.items()},  # type: ignore[arg-type]
         )
         yield name, case
+
+
+def _is_held_out(levels: np.ndarray, folds: np.ndarray, comparable_folds: bool) -> bool:
+    """Whether each level lies in one fold, and is to be compared with the levels of other folds.
+
+    Another tool's folds may differ in scale, so they are compared only if a level has a fold to itself.
+    """
+    occurs = count_table(folds, levels) > 0
+    return bool((occurs.sum(axis=0) == 1).all() and (comparable_folds or (occurs.sum(axis=1) == 1).any()))
 
 
 def read_only(array: np.ndarray) -> np.ndarray:

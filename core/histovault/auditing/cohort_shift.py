@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from histovault import stats
-from histovault.auditing.cases import against_the_rest
+from histovault.auditing.cases import against_the_rest, overall_auroc
 from histovault.auditing.runner import Exhibit
 from histovault.auditing.screening import Flags, association_changes, flags_of
 from histovault.auditing.subject import Subject
@@ -16,14 +16,22 @@ from histovault.plugin.analysis import Target
 from histovault.stats.association import independence_test
 from histovault.stats.dependence import level_test
 from histovault.stats.ranking import normal_p
+from histovault_registry.judging import validation_finding
 
 
-def with_shift(external: Subject, trained: Subject) -> Subject:
-    """The external subject, with tables and sentences on what has moved."""
+def with_shift(external: Subject, trained: Subject, leaked: bool) -> Subject:
+    """The external subject, with whether the model holds up, and tables and sentences on what has moved."""
     before = {target.name: target for target in trained.targets}
-    exhibits, remarks = [], list(external.remarks)
+    exhibits, findings, remarks = [], [], list(external.remarks)
     for target in external.targets:
         table, metric = _shift(before[target.name], target), metric_name(target.task)
+        # A leaked model's own figure is no standard to hold it to.
+        expected = np.nan if leaked else overall_auroc(before[target.name]).value
+        found = validation_finding(target.name, len(target.labels), *overall_auroc(target), expected, metric)
+        row = {"target": found.target, "by": found.by, "verdict": found.verdict, "reason": found.reason}
+        findings.append(
+            row | {"n": found.patients, "auroc": found.auroc, "levels": 0, "decides": True, "failed": False}
+        )
         tables = {"Shift from the training cohort": table}
         areas = table[table["measure"] == metric]
         test = f" (p = {areas['p'].iloc[0]:.2g})" if len(areas) == 1 else ""
@@ -38,7 +46,7 @@ def with_shift(external: Subject, trained: Subject) -> Subject:
                     f"{target.name} goes differently with {listing(changed)} here than in training."
                 )
         exhibits.append(Exhibit("external validation", target.name, tables))
-    return replace(external, exhibits=exhibits, remarks=remarks)
+    return replace(external, findings=findings, exhibits=exhibits, remarks=remarks)
 
 
 def _shift(training: Target, external: Target) -> pd.DataFrame:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
@@ -16,6 +17,7 @@ from histovault.cohort.options import TableOptions
 from histovault.cohort.tables import TableSource, read_table
 from histovault.errors import InputError, listing
 from histovault.plugin.analysis import AuditSettings
+from histovault.stats.roles import role_of
 
 logger = logging.getLogger(__name__)
 
@@ -38,6 +40,8 @@ def read_predictions(
         if truth.task == "multiclass":
             own = own[_in_class_order(list(own.columns), truth)]
         folds = cohort.column(columns.fold.replace("{label}", truth.name)) if columns.fold else None
+        if folds is not None and not role_of(str(folds.name)):
+            truth = replace(truth, columns=(*truth.columns, str(folds.name)))
         targets.append(scored_target(truth, own, folds, cohort, settings))
     source = "a table of predictions" if isinstance(table, pd.DataFrame) else Path(table).name
     remarks = [] if cohort.has_ids else ["The table names no patients, so each row was taken to be one."]

@@ -2,23 +2,16 @@
 
 from dataclasses import asdict
 
-from histovault.auditing.choosing import automatic
 from histovault.auditing.result import AuditResult
-from histovault.auditing.subject import Subject, short_name
-from histovault.auditing.wording import NOTHING_TO_TEST
-from histovault_registry.records import AuditRecord, Finding
+from histovault.auditing.subject import short_name
+from histovault_registry.records import AuditRecord, Finding, Joint
 
 
-def record_of(result: AuditResult, trained: Subject) -> AuditRecord:
-    """The findings, and what must have one before the version is clear.
-
-    That is the automatic choice on the audited cohort and on the training cohort, so that a table with
-    fewer columns cannot open the gate.
-    """
-    subject = result.subject
-    targets = dict.fromkeys([*trained.targets, *subject.targets])
-    required = [(target.name, variable.name) for target in targets for variable in automatic(target)]
-    rows = result.findings.fillna({"class": "", "unjudged_strata": 0})
+def record_of(result: AuditResult) -> AuditRecord:
+    """The findings, and what a narrow audit has left for the standard one to test."""
+    subject, coverage = result.subject, result.coverage
+    rows = result.findings.astype({"worst_stratum": object, "worst_unjudged": object})
+    rows = rows.fillna({"class": "", "unjudged_strata": 0, "worst_stratum": "", "worst_unjudged": ""})
     findings = [
         Finding(
             target=row["target"],
@@ -34,15 +27,23 @@ def record_of(result: AuditResult, trained: Subject) -> AuditRecord:
             reason=row["reason"],
             label=row["class"],
             same_as=not row["decides"],
+            worst_level=row["worst_stratum"],
+            worst_unjudged_level=row["worst_unjudged"],
+            worst_unjudged=row["worst_unjudged_auroc"],
         )
         for row in rows.to_dict("records")
     ]
-    for target, lines in result.lines.items():
-        if not any(line.decides and line.strata for line in lines):
-            findings.append(Finding(target, "", "inconclusive", 0, reason=NOTHING_TO_TEST))
+    for target, own in coverage.items():
+        findings += [Finding(target, "", "inconclusive", 0, reason=sentence) for sentence in own.missing]
     return AuditRecord(
         findings=findings,
-        required=list(dict.fromkeys(required)),
+        required=[(target, name) for target, own in coverage.items() for name in own.required],
+        screened=[(target, name) for target, own in coverage.items() for name in own.screened],
+        passed_over=[(target, name) for target, own in coverage.items() for name in own.passed_over],
+        standard=not result.departures,
+        sites=sorted({name for own in coverage.values() for name in own.sites}),
+        statements=result.statements,
+        joint=[Joint(**row) for row in result.joint.dropna(subset="signal").to_dict("records")],
         cohort=short_name(subject.cohort),
         cohort_digest=subject.cohort.digest,
         external=subject.external,

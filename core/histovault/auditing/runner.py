@@ -11,12 +11,13 @@ import numpy as np
 import pandas as pd
 
 from histovault import stats
-from histovault.auditing.cases import against_the_rest, cases_of
-from histovault.auditing.variables import Variable
+from histovault.auditing.cases import cases_of, overall_auroc
+from histovault.auditing.choosing import Planned
 from histovault.auditing.verdict import judge
 from histovault.plugin.analysis import VERDICTS, AnalysisSpec, Case, Evidence, Target
 
-DECIDING = ("strata", "dependence", "adjusted")
+DECIDING = ("strata", "dependence", "adjusted", "signal")
+OTHERS_SHARE_OF_ALPHA = 0.2
 _P_VALUE = re.compile(r"p($|_)")
 logger = logging.getLogger(__name__)
 
@@ -37,7 +38,9 @@ class Exhibit:
 class _Finding:
     row: dict[str, Any]
     strata: list[dict[str, Any]] = field(default_factory=list)
+    family: str = ""
     opinions: list[tuple[str, Evidence]] = field(default_factory=list)
+    upheld: list[tuple[str, Evidence]] = field(default_factory=list)
     failures: list[str] = field(default_factory=list)
 
 
@@ -76,8 +79,15 @@ def _cells(name: str, values: Any) -> list[Any]:
 class TargetAudit:
     """The rows, exhibits and cautions that the analyses give for one target."""
 
-    def __init__(self, target: Target, analyses: Sequence[AnalysisSpec]) -> None:
-        self.target, self.analyses = target, analyses
+    def __init__(self, target: Target, analyses: Sequence[AnalysisSpec], planned: Sequence[Planned]) -> None:
+        """The correction counts all that is `planned`, whether `test` is called for it or not."""
+        self.target, self.analyses, self._untested = target, analyses, list(planned)
+        self._classes = len(np.unique(target.labels)) if target.task == "multiclass" else 1
+        families = {one.family for one in planned}
+        others = OTHERS_SHARE_OF_ALPHA if families >= {"likely", "other"} else 0
+        # Near-synonyms are bound to be significant, and would make the others' q-values smaller.
+        self._shares = {"likely": 1 - others, "other": others or 1, "synonym": 1}
+        self._strata = {family: self._left(family)[1] for family in families}
         self.exhibits: list[Exhibit] = []
         self.cautions: list[str] = []
         self.failures: list[str] = []
@@ -94,9 +104,12 @@ class TargetAudit:
         """The target's row of metrics."""
         return self._whole.row
 
-    def test(self, variable: Variable, decides: bool = True) -> None:
+    def test(self, planned: Planned) -> None:
         """Run the analyses of every class by one variable."""
-        for name, case in cases_of(self.target, variable):
+        variable, family = planned
+        self._untested.remove(planned)
+        least_p = self.target.audit.stratum_alpha * self._shares[family] / max(self._strata[family], 1)
+        for name, case in cases_of(self.target, variable, least_p):
             key = {
                 "target": self.target.name,
                 "class": name,
@@ -109,13 +122,15 @@ class TargetAudit:
                     **key,
                     "verdict": None,
                     "reason": "",
-                    "decides": decides,
+                    "decides": family != "synonym",
                     "failed": False,
                     "n": len(case.scores),
                     "positives": int(case.labels.sum()),
                     "missing": len(variable.levels) - len(case.scores),
                     "levels": len(case.level_names),
                     "within_folds": bool(case.within_folds),
+                    "held_out": bool(case.held_out),
+                    "technical": case.technical,
                     "auroc": stats.rank_within(case.scores, case.labels, times=case.times).average(),
                 },
                 [
@@ -124,6 +139,7 @@ class TargetAudit:
                         case.level_names, sizes.tolist(), positives.tolist(), strict=True
                     )
                 ],
+                family,
             )
             if len(case.scores):
                 self._run(finding, case)
@@ -131,17 +147,17 @@ class TargetAudit:
 
     def conclude(self) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
         """The rows of the findings and of the strata, with q-values and verdicts."""
-        # Near-synonyms are bound to be significant, and would make the others' q-values smaller.
-        for decides in (True, False):
-            family = [finding for finding in self._findings if finding.row["decides"] == decides]
-            _add_q_values([finding.row for finding in family])
-            _add_q_values([stratum for finding in family for stratum in finding.strata])
-            self._drop_chance_opinions(family)
+        for name, share in self._shares.items():
+            family = [finding for finding in self._findings if finding.family == name]
+            more_cases, more_strata = self._left(name)
+            _add_q_values([finding.row for finding in family], share, more_cases)
+            _add_q_values([stratum for finding in family for stratum in finding.strata], share, more_strata)
+            self._uphold_opinions(family, share)
         _add_q_values([self._whole.row])
-        self._drop_chance_opinions([self._whole])
+        self._uphold_opinions([self._whole], 1)
         for finding in self._findings:
             opinions = [judge(finding.row, finding.strata, self.target.task, self.target.audit)]
-            opinions += [(str(said.verdict), [_reason(name, said)]) for name, said in finding.opinions]
+            opinions += [(str(said.verdict), [_reason(name, said)]) for name, said in finding.upheld]
             if failures := finding.failures + self._whole.failures:
                 opinions.insert(0, ("inconclusive", failures))
             verdict = max((verdict for verdict, _ in opinions), key=VERDICTS.index)
@@ -158,27 +174,28 @@ class TargetAudit:
                 "failed": False,
                 "levels": 0,
             }
-            for name, said in self._whole.opinions
+            for name, said in self._whole.upheld
         ]
         strata = [stratum for finding in self._findings for stratum in finding.strata]
         return [finding.row for finding in self._findings] + overall, strata
 
+    def _left(self, family: str) -> tuple[int, int]:
+        """The cases and strata of a family that have not been tested."""
+        levels = [len(one.variable.level_names) for one in self._untested if one.family == family]
+        return self._classes * len(levels), self._classes * sum(levels)
+
     def _overall(self) -> dict[str, Any]:
-        target = self.target
-        areas = [
-            stats.auroc_interval(scores, labels, target.times)
-            for _, scores, labels in against_the_rest(target)
-        ]
-        many = target.task == "multiclass"
+        target, many = self.target, self.target.task == "multiclass"
+        area = overall_auroc(target)
         return {
             "target": target.name,
             "task": target.task,
             "positive": target.classes[1] if target.task == "binary" else None,
             "n": len(target.labels),
             "positives": None if many else int(target.labels.sum()),
-            "auroc": float(np.mean([area.value for area in areas])),
-            "auroc_low": np.nan if many else areas[0].low,
-            "auroc_high": np.nan if many else areas[0].high,
+            "auroc": area.value,
+            "auroc_low": area.low,
+            "auroc_high": area.high,
         }
 
     def _run(self, finding: _Finding, subject: Case | Target) -> None:
@@ -208,23 +225,22 @@ class TargetAudit:
         if sentence not in self.failures:
             self.failures.append(sentence)
 
-    def _drop_chance_opinions(self, family: Collection[_Finding]) -> None:
+    def _uphold_opinions(self, family: Collection[_Finding], share: float) -> None:
         """Make clear the verdicts whose p-values do not survive correction."""
         tests = defaultdict(list)
         for finding in family:
+            finding.upheld = list(finding.opinions)
             for index, (name, evidence) in enumerate(finding.opinions):
                 if evidence.p is not None:
                     tests[name].append((finding, index, evidence))
         for name, said in tests.items():
-            q_values = stats.benjamini_hochberg(np.array([evidence.p for *_, evidence in said]))
+            q_values = stats.benjamini_hochberg(np.array([evidence.p for *_, evidence in said])) / share
             for (finding, index, evidence), q in zip(said, q_values, strict=True):
                 if q >= self.target.audit.alpha:
-                    finding.opinions[index] = name, Evidence(verdict="clear")
+                    finding.upheld[index] = name, Evidence(verdict="clear")
                 elif np.isnan(q) and evidence.verdict == "confounded":
-                    finding.opinions[index] = (
-                        name,
-                        Evidence(verdict="inconclusive", reason="Its test is undefined."),
-                    )
+                    undefined = Evidence(verdict="inconclusive", reason="Its test is undefined.")
+                    finding.upheld[index] = name, undefined
 
 
 def _reason(analysis: str, evidence: Evidence) -> str:
@@ -240,8 +256,8 @@ def _merge(row: dict[str, Any], values: Mapping[str, Any], analysis: str) -> Non
             row[f"{name}_{analysis}" if name in row else name] = value
 
 
-def _add_q_values(rows: Sequence[dict[str, Any]]) -> None:
+def _add_q_values(rows: Sequence[dict[str, Any]], share: float = 1, more_tests: int = 0) -> None:
     for name in dict.fromkeys(name for row in rows for name in row if _P_VALUE.match(name)):
-        q_values = stats.benjamini_hochberg([row.get(name, np.nan) for row in rows])
-        for row, q in zip(rows, q_values.tolist(), strict=True):
+        q_values = stats.benjamini_hochberg([row.get(name, np.nan) for row in rows], more_tests)
+        for row, q in zip(rows, np.minimum(q_values / share, 1).tolist(), strict=True):
             row[f"q{name[1:]}"] = q

@@ -1,5 +1,7 @@
 """Small made-up inputs of every kind that an analysis will meet, for checking one."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 
@@ -36,7 +38,7 @@ def sample_inputs(scope: str) -> list[Case | Target]:
     targets = [
         target for own in columns for target in read_predictions(table, [], own, None, settings).targets
     ]
-    if scope == "target":
-        return list(targets)
     variables = [variable_of(targets[0].covariates[name]) for name in ("site", "age")]
+    if scope == "target":
+        return [replace(target, variables=tuple(variables)) for target in targets]
     return [next(cases_of(target, variable))[1] for target in targets for variable in variables]

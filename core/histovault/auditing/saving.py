@@ -13,7 +13,7 @@ from histovault.errors import InputError
 
 FORMAT = 1
 FILE = "audit.json"
-TABLES = ("findings", "strata", "metrics")
+TABLES = ("findings", "strata", "metrics", "joint")
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,6 +30,9 @@ class SavedAudit:
     findings: pd.DataFrame = field(repr=False)
     strata: pd.DataFrame = field(repr=False)
     metrics: pd.DataFrame = field(repr=False)
+    joint: pd.DataFrame = field(repr=False)
+    signal: str | None = None
+    departures: list[str] = field(default_factory=list)
 
 
 def save_audit(result: AuditResult, folder: Path) -> None:
@@ -38,6 +41,8 @@ def save_audit(result: AuditResult, folder: Path) -> None:
         "format": FORMAT,
         "subject": result.subject.title,
         "verdict": result.verdict,
+        "signal": result.signal,
+        "departures": result.departures,
         "external": result.subject.external,
         "failures": result.failures,
         "cautions": result.cautions,
@@ -46,7 +51,8 @@ def save_audit(result: AuditResult, folder: Path) -> None:
     }
     for name in TABLES:
         table = getattr(result, name).replace([float("inf"), float("-inf")], float("nan"))
-        document[name] = table.astype(object).where(table.notna(), None).to_dict("list")
+        cells = table.astype(object).where(table.notna(), None)
+        document[name] = cells.to_dict("records" if name == "joint" else "list")
     (folder / FILE).write_text(json.dumps(document, default=str), encoding="utf-8")
 
 
@@ -62,6 +68,7 @@ def load_audit(path: str | os.PathLike[str]) -> SavedAudit:
     try:
         document = json.loads(file.read_text(encoding="utf-8"))
         if (version := document.pop("format")) <= FORMAT:
+            document.setdefault("joint", [])
             return SavedAudit(**document | {name: pd.DataFrame(document[name]) for name in TABLES})
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise InputError(

@@ -10,12 +10,19 @@ import numpy as np
 import pandas as pd
 
 from histovault import stats
-from histovault.auditing.choosing import candidates, tie_p
+from histovault.auditing.columns import find_candidates
 from histovault.auditing.site_probe import SiteProbe
-from histovault.auditing.variables import Variable
 from histovault.cohort import labels
 from histovault.errors import InputError, listing
-from histovault.stats.association import fisher_exact, log2_odds, odds_change_test, pair_tables
+from histovault.plugin.analysis import Variable
+from histovault.stats.association import (
+    fisher_exact,
+    independence_test,
+    log2_odds,
+    odds_change_test,
+    pair_tables,
+)
+from histovault.stats.dependence import level_test
 from histovault.stats.roles import role_of
 
 ALPHA = 0.05
@@ -39,7 +46,7 @@ class Flags:
 def flags_of(table: pd.DataFrame) -> Flags:
     """Where words do not say which of two values is positive, it is the later one. Results name it."""
     values, positives, guessed, others = {}, {}, set(), []
-    for variable in candidates(table):
+    for variable in find_candidates(table).variables:
         if len(variable.level_names) > 2 or role_of(variable.name) in DEMOGRAPHIC:
             others.append(variable)
         if len(variable.level_names) > 2:
@@ -115,8 +122,14 @@ def balance(flags: Flags, variables: Sequence[Variable]) -> pd.DataFrame:
                 rows.append(
                     [label, variable.name, int(known.sum()), *_contrast(variable, known, classes[known] == 1)]
                 )
-                p.append(tie_p(classes, variable))
+                p.append(_tie_p(variable, known, classes[known]))
     return _corrected(pd.DataFrame(rows, columns=["label", "by", "n", "measure", "positive", "negative"]), p)
+
+
+def _tie_p(variable: Variable, known: np.ndarray, classes: np.ndarray) -> float:
+    if variable.numbers is not None:
+        return level_test(variable.numbers[known], classes, np.zeros_like(classes)).p
+    return independence_test(classes, variable.levels[known])
 
 
 def _contrast(variable: Variable, known: np.ndarray, positive: np.ndarray) -> tuple[str, float, float]:
@@ -164,8 +177,8 @@ class ScreenResult:
             f"Linked pairs: {len(linked):,} of {len(self.pairs):,}."
         ]
         found = {
-            "These occur together": (linked[linked["log2_odds"] > 0], "and"),
-            "These exclude each other": (linked[linked["log2_odds"] < 0], "and"),
+            "These occur together more often than by chance": (linked[linked["log2_odds"] > 0], "and"),
+            "These occur together less often than by chance": (linked[linked["log2_odds"] < 0], "and"),
             "Positive and negative patients differ": (self.balance, "in"),
             "Labels go with other columns": (self.ties, "with"),
             f"In {self.other_title}, these links differ": (self.changes, "and"),

@@ -7,21 +7,23 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
+from histovault.auditing.choosing import Planned
 from histovault.auditing.request import Columns, Request
 from histovault.auditing.runner import DECIDING, TargetAudit
-from histovault.auditing.variables import Variable, check_levels, split_request, variable_of
+from histovault.auditing.variables import check_levels, split_request, variable_of
 from histovault.cohort import labels as label_columns
 from histovault.cohort.cohort import Cohort
 from histovault.errors import InputError, unknown_name
-from histovault.plugin.analysis import Target
+from histovault.plugin.analysis import Target, Variable
 from histovault.progress import progress
+from histovault.stats.roles import TECHNICAL
 from histovault.stats.survival import expected_events
 
 IDEAL_SEPARATION = 1.5
 WEAK_SEPARATION = 0.8
 FOLDS = 4
 FEATURES = 32
-SCENARIOS = ("ideal", "tied", "shortcut", "offset", "offset-by-level", "trained", "trained-by-site")
+SCENARIOS = ("ideal", "tied", "shortcut", "offset", "offset-by-level", "trained", "trained-by-site", "cause")
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,6 +99,8 @@ def _trial(
     if scenario in ("ideal", "tied"):
         scores = IDEAL_SEPARATION * signal + noise
         return scores.round() if scenario == "tied" else scores, None, variable
+    if scenario == "cause":
+        return noise, None, variable
     if scenario == "shortcut":
         excess = design.labels - (0 if design.times is None else expected_events(design.labels, design.times))
         rates = pd.Series(excess).groupby(levels).transform("mean").to_numpy()
@@ -107,9 +111,9 @@ def _trial(
         )
     if scenario == "offset":
         levels, count = np.arange(len(noise)) % 2, 2
-        variable = Variable("site", "", levels, ("one", "other"))
+        variable = Variable("site", "", levels, ("one", "other"), role="site")
     if scenario.startswith("offset"):
-        unrelated = Variable(variable.name, "", random.permutation(levels), variable.level_names)
+        unrelated = replace(variable, levels=random.permutation(levels), values=None)
         moved = random.permutation(count) < count // 2
         return WEAK_SEPARATION * (signal + 0.5 * moved[unrelated.levels]) + noise, None, unrelated
     folds = (
@@ -118,6 +122,19 @@ def _trial(
         else noise.argsort() % FOLDS
     )
     return _out_of_fold(design, folds, random), folds, variable
+
+
+def _caused_by(scores: np.ndarray, design: Design, random: np.random.Generator) -> Design:
+    """New outcomes with two independent causes: the scores, and the strata with their real risks."""
+    levels, times = design.variable.levels, design.times
+    exposure = np.ones(len(levels)) if times is None else expected_events(design.labels, times)
+    rates = ((np.bincount(levels, design.labels) + 0.5) / (np.bincount(levels, exposure) + 1))[levels]
+    if times is None:
+        chances = special.expit(special.logit(rates) + IDEAL_SEPARATION * scores)
+        return replace(design, labels=random.random(len(levels)) < chances)
+    hazards = rates * np.exp(WEAK_SEPARATION * scores) * design.labels.sum() / times.sum()
+    onsets, ends = random.exponential(1 / hazards), random.permutation(times)
+    return replace(design, labels=onsets < ends, times=np.minimum(onsets, ends))
 
 
 def _out_of_fold(design: Design, folds: np.ndarray, random: np.random.Generator) -> np.ndarray:
@@ -143,19 +160,22 @@ def _audits(
     random = np.random.default_rng([request.settings.seed, SCENARIOS.index(scenario)])
     for _ in range(trials):
         scores, folds, variable = _trial(scenario, design, random)
+        outcomes = _caused_by(scores, design, random) if scenario == "cause" else design
         target = Target(
             name="label",
             task="binary" if design.times is None else "survival",
             scores=scores,
-            labels=design.labels,
+            labels=outcomes.labels,
             classes=("0", "1"),
-            times=design.times,
+            times=outcomes.times,
             folds=folds,
+            comparable_folds=True,
             covariates=pd.DataFrame(),
             audit=replace(request.settings, seed=int(random.integers(2**32))),
         )
-        audit = TargetAudit(target, analyses)
-        audit.test(variable)
+        planned = Planned(variable)
+        audit = TargetAudit(target, analyses, [planned])
+        audit.test(planned)
         yield audit.conclude()
         advance()
 
@@ -173,8 +193,12 @@ def simulate(design: Design, request: Request, trials: int, scenarios: Sequence[
         raise InputError(
             "A simulation needs a trial, two strata and both classes. Check the table or the counts."
         )
-    # Folds of whole sites need several sites to a fold.
-    scenarios = scenarios or SCENARIOS[: None if len(design.variable.level_names) >= 2 * FOLDS else -1]
+    # Folds of whole sites need several sites to a fold, and a site causes no label.
+    skipped = {
+        "trained-by-site": len(design.variable.level_names) < 2 * FOLDS,
+        "cause": design.variable.role in TECHNICAL,
+    }
+    scenarios = scenarios or [name for name in SCENARIOS if not skipped.get(name)]
     alpha, verdicts, strata = request.settings.alpha, [], []
     with progress("Simulation", trials * len(scenarios), "audits") as advance:
         for scenario in scenarios:

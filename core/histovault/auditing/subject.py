@@ -37,7 +37,9 @@ class Subject:
     title: str
     cohort: Cohort
     targets: Sequence[Target]
+    registered: bool = False
     external: bool = False
+    findings: Sequence[dict[str, Any]] = ()
     exhibits: Sequence[Exhibit] = ()
     remarks: Sequence[str] = ()
 
@@ -54,6 +56,7 @@ def scored_target(
     cohort: Cohort,
     settings: AuditSettings,
     unscored_because: pd.Series | None = None,
+    comparable_folds: bool = False,
 ) -> Target:
     """The patients who have a label and scores, with the others as lost. Tables are by patient."""
     table = cohort.table.drop(columns=[*truth.columns, *scores.columns], errors="ignore")
@@ -88,7 +91,8 @@ def scored_target(
         classes=truth.classes,
         times=times,
         folds=None if folds is None else read_only(_fold_codes(folds.reindex(table.index)[kept])),
-        covariates=table[kept].drop(columns=[] if folds is None else [folds.name], errors="ignore"),
+        comparable_folds=comparable_folds,
+        covariates=table[kept],
         lost=lost,
         audit=settings,
     )

@@ -3,7 +3,7 @@
 import itertools
 import logging
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -12,37 +12,14 @@ from histovault.cohort import labels
 from histovault.cohort.cells import NUMBER
 from histovault.cohort.columns import matching_columns
 from histovault.errors import InputError, listing
-from histovault.stats.roles import role_of
+from histovault.plugin.analysis import Variable
+from histovault.stats.roles import TECHNICAL, role_of
 
 MOST_LEVELS = 2_000
 MOST_NUMBERED_LEVELS = 10
 AS_LEVELS = "levels"
 TMB_CUT = "10"
 logger = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True, eq=False)
-class Variable:
-    """A possible confounder.
-
-    Attributes:
-        name: Its column.
-        cut: What followed the colon in `NAME:CUT`.
-        levels: Each patient's index into `level_names`, or -1 where the value is missing.
-        level_names: The strata.
-        numbers: The values, where it is a number that was split at its quartiles.
-    """
-
-    name: str
-    cut: str
-    levels: np.ndarray
-    level_names: tuple[str, ...]
-    numbers: np.ndarray | None = None
-
-    @property
-    def varies(self) -> bool:
-        """Whether patients differ in it."""
-        return len(np.unique(self.levels[self.levels >= 0])) > 1
 
 
 def split_request(request: str, columns: Iterable[str]) -> tuple[str, str]:
@@ -54,22 +31,31 @@ def split_request(request: str, columns: Iterable[str]) -> tuple[str, str]:
 def variable_of(column: pd.Series, cut: str = "") -> Variable:
     """The strata of a text column: its values, or for a number the ranges between cuts or quartiles."""
     name = str(column.name)
+    role = role_of(name)
     if cut and cut != AS_LEVELS:
-        return Variable(name, cut, *_ranges(labels.numbers(column).to_numpy(), _cuts(name, cut)))
+        values = labels.numbers(column).to_numpy()
+        return Variable(name, cut, *_ranges(values, _cuts(name, cut)), values, role)
     codes, distinct = pd.factorize(column)
     if not cut and (numbers := _numbers(name, distinct)) is not None:
-        numbers = np.append(numbers, np.nan)[codes]
-        quartiles = np.unique(np.nanquantile(numbers, [0.25, 0.5, 0.75], method="lower"))
-        top = np.nanmax(numbers)
-        cuts = quartiles[quartiles < top].tolist() or [numbers[numbers < top].max()]
-        return Variable(name, cut, *_ranges(numbers, cuts), numbers)
+        values = np.append(numbers, np.nan)[codes]
+        return Variable(name, cut, *_ranges(values, _quartiles(values)), values, role)
     names = (
         sorted(distinct, key=str.casefold)
         if len(distinct) <= 2
         else labels.classes(pd.Series(distinct)).classes
     )
     places = {level: place for place, level in enumerate(names)}
-    return Variable(name, cut, np.array([*map(places.get, distinct), -1])[codes], tuple(names))
+    return Variable(name, cut, np.array([*map(places.get, distinct), -1])[codes], tuple(names), role=role)
+
+
+def for_rows(variable: Variable, rows: np.ndarray) -> Variable:
+    """The variable for some of its patients. A number is split at their own quartiles."""
+    if variable.values is None:
+        return replace(variable, levels=variable.levels[rows])
+    values, levels, names = variable.values[rows], variable.levels[rows], variable.level_names
+    if not variable.cut and len(np.unique(values[levels >= 0])) > 1:
+        levels, names = _ranges(values, _quartiles(values))
+    return replace(variable, levels=levels, level_names=names, values=values)
 
 
 def check_levels(variable: Variable) -> Variable:
@@ -84,7 +70,7 @@ def check_levels(variable: Variable) -> Variable:
 
 def _numbers(name: str, distinct: pd.Index) -> np.ndarray | None:
     """The values as numbers, unless they are few, or are codes such as those of sites."""
-    if len(distinct) <= MOST_NUMBERED_LEVELS or role_of(name) in ("site", "scanner"):
+    if len(distinct) <= MOST_NUMBERED_LEVELS or role_of(name) in TECHNICAL:
         return None
     text = pd.Series(distinct, name=name)
     if labels.is_numeric(text):
@@ -97,6 +83,12 @@ def _numbers(name: str, distinct: pd.Index) -> np.ndarray | None:
     )
     numbers = pd.to_numeric(text.where(readable), errors="coerce").to_numpy(float)
     return np.where(np.isfinite(numbers), numbers, np.nan)
+
+
+def _quartiles(values: np.ndarray) -> list[float]:
+    quartiles = np.unique(np.nanquantile(values, [0.25, 0.5, 0.75], method="lower"))
+    top = np.nanmax(values)
+    return quartiles[quartiles < top].tolist() or [values[values < top].max()]
 
 
 def _cuts(name: str, cut: str) -> list[float]:

@@ -1,12 +1,22 @@
 """The rule that turns a finding's numbers into a verdict, and says why."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
 from math import isnan, nan
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from histovault.errors import listing
-from histovault.plugin.analysis import AuditSettings
+from histovault.plugin.analysis import AuditSettings, Variable
 from histovault.stats.roles import role_of
+from histovault_registry.judging import LONE_SLIDES, NO_SITE
+
+if TYPE_CHECKING:
+    from histovault.auditing.request import Request
+    from histovault.auditing.subject import Subject
+
+MIN_KNOWN_SITES_SHARE = 0.9
+NOTHING_TO_TEST = "There was nothing to test against. Add columns such as site, grade or sex."
 
 Row = Mapping[str, Any]
 
@@ -29,27 +39,50 @@ def judge(finding: Row, strata: Sequence[Row], task: str, settings: AuditSetting
     return ("inconclusive", doubts) if doubts else ("clear", [])
 
 
+def missing_evidence(
+    subject: Subject, request: Request, findings: Sequence[Row], sites: Sequence[Variable]
+) -> list[str]:
+    """What keeps a target from being clear, whatever its findings say."""
+    if subject.external:
+        return []
+    missing, stated = [], request.statements
+    known = max(((site.levels >= 0).mean() for site in sites if site.varies), default=0)
+    if 0 < known < MIN_KNOWN_SITES_SHARE and not request.by:
+        missing.append(f"The site is known for only {known:.0%} of the patients. Fill it in for the others.")
+    if not (known or stated.single_site or request.by):
+        missing.append(NO_SITE)
+    if subject.registered and subject.cohort.lone_slides and not stated.one_slide_per_patient:
+        missing.append(LONE_SLIDES)
+    if not any(row["decides"] and row["levels"] for row in findings):
+        missing.append(NOTHING_TO_TEST)
+    return missing
+
+
 def _faults(finding: Row, strata: Sequence[Row], task: str, settings: AuditSettings) -> list[str]:
     by, metric = finding["by"], metric_name(task)
     gap, shift = finding.get("gap", nan), finding.get("shift", nan)
-    sizes = []
-    if abs(gap) >= settings.gap:
-        sizes.append(
-            f"{'adds' if gap > 0 else 'takes'} {abs(gap):.2f} {'to' if gap > 0 else 'from'} the {metric}"
-        )
-    if shift >= settings.shift:
-        share = f"{shift:.0%} of what" if shift < 1 else "more than"
-        sizes.append(f"moves scores by {share} the {'outcome' if task == 'survival' else 'label'} does")
     faults = []
-    if sizes and finding.get("q", nan) < settings.alpha:
+    if finding.get("q", nan) < settings.dependence_alpha and (
+        abs(gap) >= settings.gap or shift >= settings.shift
+    ):
         alike = "the same outcome" if task == "survival" else f"the same {finding['target']}"
-        faults.append(f"Among patients with {alike}, scores differ by {by}. That {' and '.join(sizes)}.")
+        effect = (
+            f"So part of the {metric} comes from {by}."
+            if gap >= settings.gap
+            else f"So one threshold would not suit every {by}."
+        )
+        faults.append(
+            f"Among patients with {alike}, scores are higher where {by} is {finding['scores_highest']} "
+            f"than where it is {finding['scores_lowest']}. {effect}"
+        )
+    # Scores of different models pool badly, which would lower the bar for every held-out stratum.
+    usual = max(finding["auroc"], finding.get("adjusted_auroc", nan) if finding["held_out"] else 0)
     weak = [
         f"{stratum['auroc']:.2f} where {by} is {stratum['level']}"
         for stratum in strata
-        if stratum.get("q", nan) < settings.alpha
+        if stratum.get("q", nan) < settings.stratum_alpha
         and not stratum["too_small"]
-        and finding["auroc"] - stratum["auroc"] >= settings.stratum_drop
+        and usual - stratum["auroc"] >= settings.stratum_drop
     ]
     if weak:
         faults.append(f"The {metric} falls to {listing(weak, 3)}.")
@@ -67,7 +100,11 @@ def _doubts(finding: Row, task: str, settings: AuditSettings) -> list[str]:
     if finding["levels"] < 2:
         return [f"These patients have {'a single value' if finding['n'] else 'no values'} of {by}."]
     if cannot_be_told_apart(finding, settings):
-        hint = [] if role_of(by) else ["If it only restates the target, say so with --same-as."]
+        hint = (
+            []
+            if role_of(by) or finding["technical"]
+            else ["If it only restates the target, say so with --same-as."]
+        )
         return [
             f"Here {by} and {target} cannot be told apart: nearly every level of {by} holds a single class.",
             *hint,
@@ -90,6 +127,8 @@ def _doubts(finding: Row, task: str, settings: AuditSettings) -> list[str]:
             f"Within the levels of {by} the model is not shown to beat chance ({metric} "
             f"{finding['adjusted_low']:.2f} to {finding['adjusted_high']:.2f})."
         ]
-    if max(-low, high) >= settings.gap_margin:
-        return [f"There are too few patients to tell: {by} may add anything from {low:+.2f} to {high:+.2f}."]
+    if high >= settings.gap_margin:
+        return [f"These data leave open whether as much as {high:.2f} of the {metric} comes from {by}."]
+    if finding["technical"] and -low >= settings.gap_margin:
+        return [f"These data leave open whether differences by {by} cost the {metric} as much as {-low:.2f}."]
     return []

@@ -1,6 +1,7 @@
 """A registered model as the subject of an audit: on its own patients, or on new ones."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -9,7 +10,7 @@ from histovault.auditing.cohort_shift import with_shift
 from histovault.auditing.subject import Subject, Truth, scored_target
 from histovault.cohort.cohort import Cohort
 from histovault.cohort.columns import matching_columns
-from histovault.cohort.ids import SlideIndex
+from histovault.cohort.ids import SlideIndex, patient_key
 from histovault.cohort.loading import CohortSource, load_cohort
 from histovault.cohort.options import TableOptions
 from histovault.errors import InputError, listing
@@ -25,20 +26,19 @@ def own_patients(
     """The out-of-fold scores, with the training cohort or one that has more columns."""
     cohort = model.cohort if cohort is None else cohort
     because = model.lost.set_index("patient")["reason"]
-    # Named after the user's own column of folds, if there is one, which is then no candidate.
-    folds = model.predictions["fold"].rename(model.facts["fold_scheme"].removeprefix("column "))
     targets = [
         scored_target(
             _truth(target, model.cohort),
             model.predictions[list(target.score_columns)],
-            folds,
+            model.predictions["fold"],
             cohort,
             settings,
             because,
+            comparable_folds=True,
         )
         for target in model.targets
     ]
-    return Subject(name, cohort, targets)
+    return Subject(name, cohort, targets, registered=True)
 
 
 def given_patients(
@@ -50,16 +50,19 @@ def given_patients(
 ) -> Subject:
     """New columns for the training patients, or else an external cohort. A mix of the two is refused."""
     given, settings = load_cohort(tables, options), trained.targets[0].audit
-    known = {name.casefold() for name in (*model.seen_patients, *model.slides["slide"])}
-    overlap = [patient for patient in given.table.index if patient.casefold() in known]
+    known = set(map(patient_key, (*model.seen_patients, *model.slides["slide"])))
+    overlap = [patient for patient in given.table.index if patient_key(patient) in known]
     if not overlap:
         if feature_set is None:
             raise InputError(
                 f"The new patients of {given.source} need features. Name their set with --features."
             )
-        return with_shift(_new_patients(trained.title, model, given, feature_set, settings), trained)
-    own = {*model.cohort.table.index, *model.slides["slide"]}
-    joined = load_cohort([model.cohort, *tables], options) if own.intersection(overlap) else None
+        external = _new_patients(trained.title, model, given, feature_set, settings)
+        return with_shift(external, trained, leaked=bool(model.facts["pretraining_overlap"]))
+    own = set(map(patient_key, (*model.cohort.table.index, *model.slides["slide"])))
+    joined = (
+        load_cohort([model.cohort, *tables], options) if own.intersection(map(patient_key, overlap)) else None
+    )
     if joined is None or _brings_strangers(model, joined, given, feature_set):
         raise InputError(
             f"{given.source} is no external cohort: the model was trained on {len(overlap):,} of its "
@@ -69,7 +72,12 @@ def given_patients(
     for target in model.targets:
         for column in target.label_columns:
             joined.column(column)
-    return own_patients(trained.title, model, settings, joined.subset(model.cohort.table.index))
+    # New tables add to the model's own, and can neither change nor blank what it holds.
+    own_table = model.cohort.table
+    table = joined.table.loc[own_table.index].copy()
+    table[own_table.columns] = own_table.fillna(table[own_table.columns])
+    cohort = replace(joined.subset(own_table.index), table=table, lone_slides=model.cohort.lone_slides)
+    return own_patients(trained.title, model, settings, cohort)
 
 
 def _brings_strangers(
@@ -129,7 +137,7 @@ def _new_patients(
     ]
     lacking = [name for name in columns if all(truth.name != name for truth in truths)]
     remarks = [f"This cohort has no labels for {listing(lacking)}."] if lacking else []
-    return Subject(name, cohort, targets, external=True, remarks=remarks)
+    return Subject(name, cohort, targets, registered=True, external=True, remarks=remarks)
 
 
 def _has_labels(target: model_targets.Target, cohort: Cohort) -> bool:

@@ -11,10 +11,7 @@ from histovault.auditing.verdict import Row, cannot_be_told_apart, metric_name
 from histovault.errors import listing
 from histovault.plugin.analysis import VERDICTS, AuditSettings
 from histovault.stats.roles import role_of
-
-NOTHING_TO_TEST = (
-    "There was nothing to test against. Add columns such as site or grade, or name some with --by."
-)
+from histovault_registry.verdict import SIGNALS, VALIDATION
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,15 +98,21 @@ def _alike(by: str, strata: list[dict[str, Any]]) -> str:
 
 
 def _figures(row: Row, strata: list[dict[str, Any]]) -> str:
-    if isnan(row["auroc"]):
+    if isnan(row["auroc"]) or row["by"] == VALIDATION:
         return ""
     text = f"{row['auroc']:.2f} overall"
     if not isnan(row["adjusted_auroc"]):
         text += f", {row['adjusted_auroc']:.2f} among patients with {_alike(row['by'], strata)}"
-    if not isnan(row["baseline_auroc"]):
+    if row["baseline_auroc"] < 0.505:
+        text += f"; {row['by']} alone does no better than chance"
+    elif not isnan(row["baseline_auroc"]):
         text += f"; {row['by']} alone gives {row['baseline_auroc']:.2f}"
-        if row["baseline_auroc"] >= 0.55 and not row["gain_low"] > 0:
-            text += ", which the model is not shown to beat"
+        if row["baseline_auroc"] >= 0.55 and row["gain_low"] <= 0:
+            text += (
+                ", and the model's lead over that could be chance"
+                if row["gain"] > 0
+                else ", which is as good"
+            )
     return f"{text}."
 
 
@@ -118,7 +121,9 @@ def _over_classes(
 ) -> tuple[str, str]:
     target, by = rows[0]["target"], rows[0]["by"]
     entangled = sum(cannot_be_told_apart(row, settings) for row in rows)
-    means = pd.DataFrame(rows)[["auroc", "adjusted_auroc", "baseline_auroc", "gain_low"]].mean(skipna=False)
+    means = pd.DataFrame(rows)[["auroc", "adjusted_auroc", "baseline_auroc", "gain", "gain_low"]].mean(
+        skipna=False
+    )
     figures = _figures({"by": by, **means}, strata)
     reasons = []
     if entangled:
@@ -139,31 +144,69 @@ def overall_sentence(metrics: Row) -> str:
     task, target, area = metrics["task"], metrics["target"], metrics["auroc"]
     if task == "multiclass":
         return f"The model predicts {target} with a mean AUROC of {area:.2f} in {metrics['n']:,} patients."
-    interval = (
-        ""
-        if isnan(metrics["auroc_low"])
-        else f" (95% interval {metrics['auroc_low']:.2f} to {metrics['auroc_high']:.2f})"
-    )
     kind = "had the event" if task == "survival" else f"are positive ({target} = {metrics['positive']})"
     return (
         f"The model predicts {target} with {'a' if task == 'survival' else 'an'} {metric_name(task)} of "
-        f"{area:.2f}{interval} in {metrics['n']:,} patients, of whom {metrics['positives']:,.0f} {kind}."
+        f"{area:.2f}{_interval(metrics)} in {metrics['n']:,} patients, "
+        f"of whom {metrics['positives']:,.0f} {kind}."
     )
 
 
+def signal_sentence(joint: Row, task: str) -> str:
+    """Whether the image adds to what is known without it."""
+    if joint["signal"] not in SIGNALS:
+        return ""
+    variables, metric = joint["variables"], metric_name(task)
+    answer = f"{SIGNALS[joint['signal']]} (signal: {joint['signal']})."
+    if not variables or joint["signal"] == "none":
+        return answer
+    named = listing(variables) if len(variables) <= 5 else f"all {len(variables)} variables"
+    if isnan(joint["joint_auroc"]):
+        return f"{answer} Hardly any patients who are alike in {named} differ in {joint['target']}."
+    return (
+        f"{answer} Between patients who are alike in {named}, the {metric} is {joint['joint_auroc']:.2f}. "
+        f"Without the image, {'they give' if len(variables) > 1 else 'that gives'} "
+        f"{joint['known_auroc']:.2f}, and with it {joint['combined_auroc']:.2f}."
+    )
+
+
+def weakest_sentence(lines: list[Line], task: str) -> str:
+    """The subgroup in which the model does worst."""
+    judged = [
+        stratum
+        for line in lines
+        if line.decides
+        for stratum in line.strata
+        if not stratum["too_small"] and not isnan(stratum["auroc"])
+    ]
+    if not judged:
+        return ""
+    weakest = min(judged, key=lambda stratum: stratum["auroc"])
+    about = f", for the class {weakest['class']}" if task == "multiclass" else ""
+    return (
+        f"The weakest subgroup that is large enough to judge is {weakest['by']} = {weakest['level']}{about}: "
+        f"{weakest['auroc']:.2f}{_interval(weakest)} in {weakest['n']:,} patients."
+    )
+
+
+def names_with(verdict: str, lines: list[Line]) -> list[str]:
+    """The deciding variables that have this verdict."""
+    return list(dict.fromkeys(line.by for line in lines if line.decides and line.verdict == verdict))
+
+
 def verdict_sentence(lines: list[Line]) -> str:
-    """One target's verdict, naming every variable behind it."""
+    """One target's verdict, naming the variables behind it."""
     phrases = {"confounded": "Confounded by", "inconclusive": "Inconclusive for", "clear": "Clear of"}
-    parts = []
-    for verdict, phrase in phrases.items():
-        if names := list(
-            dict.fromkeys(line.by for line in lines if line.decides and line.verdict == verdict)
-        ):
-            parts.append(f"{phrase} {listing(names, 50)}.")
+    parts = [
+        f"{phrase} {listing(names, 30)}."
+        for verdict, phrase in phrases.items()
+        if (names := [name for name in names_with(verdict, lines) if name != VALIDATION])
+    ]
     if entangled := [line.by for line in lines if line.decides and line.entangled]:
         parts.append(f"In this cohort, {lines[0].target} cannot be told apart from {listing(entangled)}.")
-    if not any(line.decides and line.rows[0]["levels"] for line in lines):
-        parts.append(NOTHING_TO_TEST)
-    elif all(line.verdict == "clear" for line in lines if line.decides):
-        parts.append("Nothing else was tested.")
     return " ".join(parts)
+
+
+def _interval(row: Row) -> str:
+    low, high = row["auroc_low"], row["auroc_high"]
+    return "" if isnan(low) else f" (95% interval {low:.2f} to {high:.2f})"

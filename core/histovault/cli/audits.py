@@ -10,8 +10,11 @@ from histovault.cli.common import JsonOption, ProjectOption, key_values, print_j
 from histovault.cli.screening import ReportOption, report_folder
 from histovault.cli.table_options import (
     MissingOption,
+    OneSlideOption,
     PatientColumnOption,
     PositiveOption,
+    SingleSiteOption,
+    SiteColumnOption,
     SkipConflictsOption,
     SlideColumnOption,
 )
@@ -65,11 +68,14 @@ def audit(
     score: ScoreOption = None,
     cohort: CohortOption = None,
     by: Annotated[
-        list[str] | None, _columns("--by", "A possible confounder; TMB:10 cuts a number. Default: automatic.")
+        list[str] | None, _columns("--by", "A possible confounder; TMB:10 cuts a number. Default: all.")
     ] = None,
     same_as: Annotated[
         list[str] | None, _columns("--same-as", "A near-synonym of the target, which decides nothing.")
     ] = None,
+    site_column: SiteColumnOption = None,
+    single_site: SingleSiteOption = False,
+    one_slide_per_patient: OneSlideOption = False,
     fold_column: Annotated[
         str | None, typer.Option(metavar="COLUMN", help="The test fold; {label} stands for each label.")
     ] = None,
@@ -98,6 +104,8 @@ def audit(
         "cohort": cohort,
         "by": by,
         "same_as": same_as,
+        "site_column": site_column,
+        "single_site": single_site,
         "maf": maf,
         **_settings(settings, permutations, seed),
     }
@@ -115,13 +123,18 @@ def audit(
             raise hv.InputError(f"{model} is a table, not a model. Audit it with --predictions {model}.")
         if given := [name for name, value in columns.items() if value]:
             raise hv.InputError(f"A model knows its own columns. Leave out --{given[0].replace('_', '-')}.")
-        result = hv.Project(project).audit(model, features=features, report=report, **shared)
+        result = hv.Project(project).audit(
+            model, features=features, one_slide_per_patient=one_slide_per_patient, report=report, **shared
+        )
     elif predictions and not model and not features:
         result = hv.audit(predictions, report=report or report_folder(project, "audit"), **(shared | columns))
     else:
         raise hv.InputError("Name either a MODEL, or a table with --predictions and without --features.")
     if as_json:
-        keys = "verdict report findings strata metrics tables sentences failures version version_verdict"
+        keys = (
+            "verdict signal joint report findings strata metrics tables sentences failures departures "
+            "version version_verdict"
+        )
         print_json({key: getattr(result, key) for key in keys.split()})
     else:
         print(result)
@@ -184,7 +197,7 @@ def simulate(
         list[str] | None,
         _columns(
             "--scenario",
-            "ideal, tied, shortcut, offset, offset-by-level, trained or trained-by-site.",
+            "ideal, tied, shortcut, offset, offset-by-level, trained, trained-by-site or cause.",
             "NAME",
         ),
     ] = None,

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from histovault.errors import InputError
+from histovault.errors import InputError, printable
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -101,8 +101,7 @@ def _cell(value: Any) -> str:
         return f"{value:.1e}" if 0 < abs(value) < 0.001 else f"{value:.3f}"
     if isinstance(value, list):
         return ", ".join(map(_cell, value))
-    text = "" if value is None else str(value)
-    return "".join(letter if letter.isprintable() else " " for letter in text)
+    return "" if value is None else printable(str(value))
 
 
 def report_slides(features: str, slides: pd.DataFrame, as_json: bool) -> None:

@@ -6,13 +6,14 @@ import signal
 import sys
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer import Argument, Option
 
 from histovault import InputError, Project
 from histovault.cli.common import JsonOption, ProjectOption, print_json, print_table
+from histovault.errors import listing, printable
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -29,10 +30,8 @@ WhereOption = Annotated[
 CsvOption = Annotated[
     Path | None, Option("--csv", metavar="FILE", help="Write the whole table to this file too.")
 ]
-LISTED = (
-    *("name", "version", "aliases", "target", "encoder", "aggregator"),
-    *("auroc", "c_index", "adjusted_auroc", "external_auroc", "verdict", "variables"),
-)
+LISTED = ("name", "version", "aliases", "target", "verdict", "variables", "signal")
+FIGURES_LISTED = ("auroc", "c_index", "pooled_auroc", "joint_auroc", "adjusted_auroc", "external_auroc")
 FINDINGS_LISTED = (
     *("name", "version", "target", "label", "by", "cohort", "patients"),
     *("auroc", "adjusted_auroc", "worst_stratum", "q", "verdict", "counts"),
@@ -99,10 +98,12 @@ def show(
     print_table(card.metrics)
     for audit in card.audits.itertuples():
         cohort = f"{'an external' if audit.external else 'the training'} cohort ({audit.patients} patients)"
-        print(f"\nAudit on {cohort}, {audit.time}: {audit.verdict}{'; its run was deleted' * audit.deleted}")
+        remarks = "; not the standard audit" * (not audit.standard) + "; its run was deleted" * audit.deleted
+        print(f"\nAudit on {cohort}, {audit.time}: {audit.verdict}{remarks}")
         print_table(card.findings_of(audit.audit), 40)
         if audit.report:
             print(f"Report: {audit.report}")
+    print(f"\n{card.strata_note}\n" * (not card.findings.empty), end="")
     print("\nPromotions" + ": none" * card.promotions.empty)
     print_table(card.promotions)
     for title, facts in (("Cohort", card.cohort), ("Features", card.recipe), ("Model", card.model)):
@@ -138,20 +139,63 @@ def promote(
     model: ModelArgument,
     alias: Annotated[str, Argument(help="Such as production.")],
     accept: Annotated[
-        str | None, Option(metavar="REASON", help="Promote a version that is not clear, and record why.")
+        str | None, Option(metavar="REASON", help="Promote a version that the gate refuses, and record why.")
     ] = None,
     project: ProjectOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Point an alias at a version whose audits are clear."""
+    """Point an alias at a version that is clear, or that meets the alias's policy."""
     version = Project(project).promote(model, alias, accept)
     if as_json:
         result = {"model": version.name, "version": version.number, "alias": alias}
-        print_json({**result, "verdict": version.verdict, "accepted": accept})
+        print_json({**result, "verdict": version.verdict, "signal": version.signal, "accepted": accept})
     else:
         recorded = " Your reason is recorded." if accept else ""
         print(f"{version.name}@{alias} is now {version}, which is {version.judgement.summary()}.{recorded}")
     version.log_warnings()
+
+
+@models.command()
+def policy(
+    alias: Annotated[
+        str | None, Argument(metavar="[ALIAS]", help="Such as production. Default: all.")
+    ] = None,
+    require: Annotated[
+        str | None,
+        Option(metavar="EXPR", help="Such as: signal == 'independent' and verdict.site == 'clear'"),
+    ] = None,
+    remove: Annotated[bool, Option("--remove", help="Go back to needing a clear verdict.")] = False,
+    project: ProjectOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Show or set what an alias needs, in place of a clear verdict."""
+    table = Project(project).policy(alias, require, remove)
+    if as_json:
+        print_json({"policies": table})
+        return
+    print_table(table.replace({"require": {"": "(removed)"}}), MOST_ROWS)
+    if not table["current"].any():
+        print(f"{f'{alias!r} has no' if alias else 'No alias has a'} policy, so a version must be clear.")
+
+
+@models.command()
+def scores(
+    model: ModelArgument,
+    csv: Annotated[
+        Path | None, Option(metavar="FILE", help="Write them here, and not to the terminal.")
+    ] = None,
+    project: ProjectOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Write a version's out-of-fold scores, with each patient's fold and labels."""
+    table = Project(project).scores(model)
+    write_csv(table, csv)
+    if as_json:
+        print_json({"scores": table})
+    elif csv:
+        print(f"The scores of {len(table):,} patients are in {csv}.")
+    else:
+        print_table(table)
 
 
 @models.command()
@@ -216,24 +260,29 @@ def filled_columns(table: pd.DataFrame) -> pd.DataFrame:
     return table.loc[:, (table.notna() & ~table.astype(str).isin(["", "[]"])).any()]
 
 
+def _variables(row: Any) -> str:
+    """What a row's verdict is about."""
+    word, names = {
+        "confounded": ("by", row.confounded_by),
+        "inconclusive": ("for", row.inconclusive_for),
+    }.get(row.verdict, ("of", row.tested))
+    return f"{word} {listing(names, 4)}" if names else ""
+
+
 def _print_models(table: pd.DataFrame, as_json: bool) -> None:
     if as_json:
         print_json({"models": table})
     elif table.empty:
         print("No model version fits.")
     else:
-        variables = [
-            f"by {', '.join(row.confounded_by)}"
-            if row.confounded_by
-            else f"of {', '.join(row.tested)}"
-            if row.verdict == "clear"
-            else ""
-            for row in table.itertuples()
-        ]
         asked = [name for name in table.columns if "." in name]
+        shown = table.assign(variables=list(map(_variables, table.itertuples())))
         print_table(
-            filled_columns(table.assign(variables=variables)[[*LISTED[:-2], *asked, *LISTED[-2:]]]), MOST_ROWS
+            filled_columns(shown[[*LISTED, *FIGURES_LISTED, *asked, "encoder", "aggregator"]]), MOST_ROWS
         )
+        for row in table[:MOST_ROWS].drop_duplicates(["name", "version"]).itertuples():
+            for override in row.overrides:
+                print(printable(f"{row.name}@{row.version}: {override}"))
     for row in table.drop_duplicates(["name", "version"]).itertuples():
         for warning in row.warnings:
             print(f"{row.name}@{row.version}: {warning}", file=sys.stderr)

@@ -90,7 +90,12 @@ def predict(
     """Score slides, and with --cohort their patients, by a version's fold ensemble."""
     result = Project(project).predict(model, slides or None, **_shared(context.params))
     if as_json:
-        facts = {"model": result.model, "verdict": result.verdict, "warnings": result.warnings}
+        facts = {
+            "model": result.model,
+            "verdict": result.verdict,
+            "signal": result.signal,
+            "warnings": result.warnings,
+        }
         print_json({**facts, "predictions": result.slides, "patients": result.patients})
     else:
         for table in (result.slides, result.patients):

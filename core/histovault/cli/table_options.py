@@ -21,3 +21,10 @@ SkipConflictsOption = Annotated[
 PositiveOption = Annotated[
     str | None, typer.Option("--positive", metavar="CLASS", help="The class that a high score stands for.")
 ]
+SiteColumnOption = Annotated[
+    str | None, typer.Option(metavar="COLUMN", help="The column of hospitals, if its heading does not tell.")
+]
+SingleSiteOption = Annotated[bool, typer.Option("--single-site", help="State that there is one hospital.")]
+OneSlideOption = Annotated[
+    bool, typer.Option("--one-slide-per-patient", help="State so, where the table names no patients.")
+]

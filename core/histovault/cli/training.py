@@ -16,8 +16,11 @@ from histovault.cli.common import (
 )
 from histovault.cli.table_options import (
     MissingOption,
+    OneSlideOption,
     PatientColumnOption,
     PositiveOption,
+    SingleSiteOption,
+    SiteColumnOption,
     SkipConflictsOption,
     SlideColumnOption,
 )
@@ -77,6 +80,9 @@ def train(
     same_as: Annotated[
         list[str] | None, _option("COLUMN", "For the audit: a near-synonym of the target.")
     ] = None,
+    site_column: SiteColumnOption = None,
+    single_site: SingleSiteOption = False,
+    one_slide_per_patient: OneSlideOption = False,
     workers: Annotated[int | None, _option("N", "Folds at once on this machine.")] = None,
     scheduler: SchedulerOption = None,
     cache_gb: Annotated[
@@ -116,6 +122,9 @@ def train(
         seed=seed,
         audit=audit,
         same_as=same_as,
+        site_column=site_column,
+        single_site=single_site,
+        one_slide_per_patient=one_slide_per_patient,
         workers=workers,
         cache_gb=cache_gb,
         trust_remote_code=trust_remote_code,
@@ -125,8 +134,13 @@ def train(
         models = [_document(one) for one in result.models]
         print_json({**models[0], "models": models, "strata": result.strata})
         return
-    print_table(result.table)
-    print("These are means over the folds. An audit pools the folds' scores, so its figure differs a little.")
+    if len(result.models) == 1:
+        print(f"{result.model}@{result.version} is {result.summary}.\n")
+    print_table(result.table.dropna(axis=1, how="all"))
+    print(
+        "The first figure is the mean over the folds. `pooled` ranks all patients together,\n"
+        "as the audit does and as one threshold for everyone would."
+    )
     if len(result.strata):
         _print_titled("Each stratum's own model against the pooled one", result.strata)
     if len(result.models) == 1:
@@ -155,5 +169,6 @@ def _document(trained: Any) -> dict[str, Any]:
         "pretraining_overlap": facts["pretraining_overlap"],
         "cautions": facts["cautions"],
         "verdict": trained.verdict,
+        "signal": trained.signal,
         "report": None if trained.audit is None else trained.audit.report,
     }

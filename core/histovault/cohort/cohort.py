@@ -35,6 +35,7 @@ class Cohort:
         notes: What was merged, left out or not matched on the way.
         has_ids: False if the table names nobody, so that its rows stand for patients.
         other_slides: By column, other names of each patient's slides, for `match` to try if `slides` fail.
+        lone_slides: Whether slides or samples count as patients, only because no table names their patients.
     """
 
     table: pd.DataFrame
@@ -44,6 +45,7 @@ class Cohort:
     notes: tuple[str, ...] = ()
     has_ids: bool = True
     other_slides: Mapping[str, Mapping[str, tuple[str, ...]]] = field(default_factory=dict)
+    lone_slides: bool = False
 
     def __len__(self) -> int:
         return len(self.table)
@@ -198,4 +200,6 @@ class Cohort:
                 column: {patient: tuple(names) for patient, names in own.items()}
                 for column, own in saved.get("other_slides", {}).items()
             },
+            # Release 0.1 kept this only in a note.
+            saved.get("lone_slides", any(note.startswith("No patient is named") for note in saved["notes"])),
         )

@@ -81,6 +81,7 @@ def load_cohort(
             name: _grouped([(rows.patients, rows.other_slides.get(name, [])) for rows in parts])
             for name in dict.fromkeys(name for rows in parts for name in rows.other_slides)
         },
+        any(rows.lone_slides for rows in parts),
     )
 
 

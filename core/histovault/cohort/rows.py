@@ -33,6 +33,7 @@ class Rows:
     conflicts: Mapping[str, str] = field(default_factory=dict)
     other_slides: Mapping[str, Ids] = field(default_factory=dict)
     settled: bool = False
+    lone_slides: bool = False
 
     @property
     def source(self) -> str:
@@ -111,6 +112,7 @@ def assign_patients(tables: Sequence[Rows]) -> list[str]:
             if names:
                 rows.patients[at] = found[0] if found else slide_stem(names[0]) if rows.slides else names[0]
                 alone += not found
+        rows.lone_slides = bool(alone)
         if alone and rows.slides:
             notes.append(
                 f"No patient is named for {alone:,} slides of {rows.source}, so each counts as a patient. "

@@ -5,7 +5,7 @@ Importing it loads neither torch nor pandas, so that listing plugins stays quick
 
 from histovault.errors import InputError
 from histovault.plugin.aggregator import AggregatorSpec, BagOutput, Bags, ModelShape
-from histovault.plugin.analysis import AnalysisSpec, AuditSettings, Case, Evidence, Target
+from histovault.plugin.analysis import AnalysisSpec, AuditSettings, Case, Evidence, Target, Variable
 from histovault.plugin.checks.runner import conformance_checks
 from histovault.plugin.checks.trial import CheckOptions
 from histovault.plugin.encoder import EncoderFamily, EncoderRequest, EncoderSpec, Preprocessing
@@ -32,6 +32,7 @@ __all__ = [
     "Target",
     "TissueFinderSpec",
     "TissueMask",
+    "Variable",
     "conformance_checks",
     "hookimpl",
 ]

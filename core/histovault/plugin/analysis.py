@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -19,6 +19,9 @@ VERDICTS = ("clear", "inconclusive", "confounded")
 """From best to worst."""
 
 MOST_DRAWS = 1_000_000
+STRICTER_IF_HIGHER = ("permutations", "resamples", "alpha", "least_overlap", "smallest_class")
+STRICTER_IF_LOWER = ("gap", "shift", "stratum_drop", "gap_margin", "smallest_class")
+"""`smallest_class` is in both: it decides which strata are judged, and which cohorts are too small."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,7 +32,7 @@ class AuditSettings:
         permutations: Shuffles in each permutation test.
         resamples: Draws in each bootstrap.
         seed: Fixes every draw.
-        alpha: A q-value below this is significant.
+        alpha: How often an ideal model may be called confounded.
         gap: A gap between pooled and adjusted AUROC of this size matters.
         shift: A shift of the scores by this share of the class separation matters.
         stratum_drop: A stratum this far below the pooled AUROC matters.
@@ -71,6 +74,59 @@ class AuditSettings:
             if not low <= (value := getattr(self, name)) <= high:
                 raise InputError(f"The audit's {name} cannot be {value}. Give a value from {low} to {high}.")
 
+    @property
+    def laxer(self) -> list[str]:
+        """The settings that would let more pass than their defaults."""
+        default = AuditSettings()
+        return [
+            *(name for name in STRICTER_IF_HIGHER if getattr(self, name) < getattr(default, name)),
+            *(name for name in STRICTER_IF_LOWER if getattr(self, name) > getattr(default, name)),
+        ]
+
+    @property
+    def dependence_alpha(self) -> float:
+        """The q-value below which scores depend on a variable. The strata get the rest of `alpha`."""
+        return 0.8 * self.alpha
+
+    @property
+    def stratum_alpha(self) -> float:
+        """The q-value below which a stratum is weak. Its test is two-sided, and only one side counts."""
+        return 2 * (self.alpha - self.dependence_alpha)
+
+
+@dataclass(frozen=True, eq=False)
+class Variable:
+    """A possible confounder.
+
+    Attributes:
+        name: Its column.
+        cut: What followed the colon in `NAME:CUT`.
+        levels: Each patient's index into `level_names`, or -1 where the value is missing.
+        level_names: The strata.
+        values: The number whose ranges are the strata, if it is one.
+        role: `site`, `scanner`, `batch`, `grade`, `stage`, `tmb`, `sex`, `race`, `age` or `None`.
+        named: Whether the user asked for it with `--by`.
+    """
+
+    name: str
+    cut: str
+    levels: np.ndarray
+    level_names: tuple[str, ...]
+    values: np.ndarray | None = None
+    role: str | None = None
+    named: bool = False
+
+    @property
+    def numbers(self) -> np.ndarray | None:
+        """The values, unless a cut was given."""
+        return None if self.cut else self.values
+
+    @property
+    def varies(self) -> bool:
+        """Whether patients differ in it."""
+        known = self.levels[self.levels >= 0]
+        return bool(len(known) and known.min() < known.max())
+
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Case:
@@ -90,7 +146,10 @@ class Case:
         blocks: Patients of one block are exchangeable under an ideal model: shuffle within blocks.
         folds: The patient's test fold, where known.
         within_folds: Whether the folds are tied to the variable, so that blocks keep to one fold.
+        held_out: Whether each level lies in one fold, so that the model that scored it had not seen it.
+        technical: Whether the variable is a site, scanner or batch, and so no cause of the label.
         probabilities: Whether the scores are probabilities.
+        least_p: The p-value that a lone stratum needs to stay significant among all the target's strata.
         audit: The draws and thresholds.
         settings: The analysis's own settings.
     """
@@ -106,7 +165,10 @@ class Case:
     blocks: np.ndarray
     folds: np.ndarray | None = None
     within_folds: bool = False
+    held_out: bool = False
+    technical: bool = False
     probabilities: bool = False
+    least_p: float = 1.0
     audit: AuditSettings = AuditSettings()
     settings: Mapping[str, Any] = field(default_factory=dict)
 
@@ -123,7 +185,9 @@ class Target:
         classes: The names of the classes, the positive one of two last. Empty for survival.
         times: The follow-up time of a survival target, else `None`.
         folds: The patient's test fold, where known.
+        comparable_folds: Whether the folds' models are known to score on one scale, as histovault's do.
         covariates: The patients' other columns, as text.
+        variables: The possible confounders that decide this audit. Of hundreds, only the closest tied.
         lost: The same columns for patients who cannot be audited, with `lost_because`, and with their
             class or event in `lost_label` where it is known.
         audit: The draws and thresholds.
@@ -137,7 +201,9 @@ class Target:
     classes: tuple[str, ...] = ()
     times: np.ndarray | None = None
     folds: np.ndarray | None = None
+    comparable_folds: bool = False
     covariates: pd.DataFrame
+    variables: Sequence[Variable] = ()
     lost: pd.DataFrame | None = None
     audit: AuditSettings = AuditSettings()
     settings: Mapping[str, Any] = field(default_factory=dict)

@@ -30,7 +30,8 @@ class Predictions:
     Attributes:
         model: `NAME@VERSION`.
         verdict: The version's verdict.
-        summary: The same, with the variables that it is about.
+        signal: Whether the image adds to what was known of the training patients.
+        summary: Both, with the variables, and why the gate was overridden if it was.
         warnings: What has gone wrong since the version was registered or promoted.
         slides: The scores of single slides.
         patients: The scores of all of a patient's slides as one bag. Empty without a cohort.
@@ -38,6 +39,7 @@ class Predictions:
 
     model: str
     verdict: str
+    signal: str | None
     summary: str
     warnings: list[str]
     slides: pd.DataFrame
@@ -81,8 +83,10 @@ def predict(version: Version, saved: SavedModel, inputs: Inputs, cohort: Cohort 
         patients = _table(version, saved, by_patient, lost, known)
         patients.insert(1, "slides", [len(cohort.slides[patient]) for patient in patients["patient"]])
     inputs.check_unchanged()
-    summary = version.judgement.summary()
-    return Predictions(str(version), str(version.verdict), summary, version.warnings, slides, patients)
+    summary = ". ".join([version.judgement.summary(), *(text.rstrip(".") for text in version.overrides)])
+    return Predictions(
+        str(version), str(version.verdict), version.signal, summary, version.warnings, slides, patients
+    )
 
 
 def patients_of(cohort: Cohort, slides: Sequence[str]) -> Cohort:

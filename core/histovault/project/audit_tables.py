@@ -12,6 +12,7 @@ from histovault.cohort.options import TableOptions
 from histovault.errors import InputError
 from histovault.plugin.analysis import AuditSettings
 from histovault.plugin.catalogue import Catalogue
+from histovault_registry.records import Statements
 
 if TYPE_CHECKING:
     from histovault.auditing.comparison import Comparison
@@ -30,6 +31,8 @@ def audit(
     cohort: TableSource | Sequence[TableSource] | None = None,
     fold_column: str | None = None,
     same_as: Names = None,
+    site_column: str | None = None,
+    single_site: bool = False,
     positive: str | None = None,
     time: str | None = None,
     event: str | None = None,
@@ -47,10 +50,12 @@ def audit(
         score: One score for each label, or one for each class of a single label, ending in the class's name.
             Default: `P_LABEL` or `P_LABEL_CLASS`.
         by: The possible confounders. `TMB:10` cuts a number at 10, and `batch:levels` takes it as it is.
-            Default: the columns tied to the label, and site, grade, stage, TMB, sex, race and scanner.
+            Default: the standard audit, of every column that could be one.
         cohort: More columns for the same patients.
         fold_column: The test fold of out-of-fold scores. `{label}` in it stands for each label's name.
         same_as: Near-synonyms or consequences of the label. They are reported, and decide nothing.
+        site_column: The column of hospitals, if its heading does not tell.
+        single_site: States that all patients come from one hospital.
         positive: The class that a high score stands for, or the value that means an event.
         time: For survival, the follow-up time. The score is then a risk.
         event: For survival, whether the event happened.
@@ -62,13 +67,14 @@ def audit(
             named `ANALYSIS.SETTING`.
 
     Returns:
-        The verdict, with the findings and strata as DataFrames.
+        The verdict and signal, with the findings and strata as DataFrames.
     """
     from histovault.auditing.pipeline import run_audit
     from histovault.auditing.predictions import read_predictions
 
+    stated = Statements(site_column or "", single_site)
     request = Request(
-        *configured(Catalogue(plugins).analyses(), settings), names_of(by), names_of(same_as), maf
+        *configured(Catalogue(plugins).analyses(), settings), names_of(by), names_of(same_as), maf, stated
     )
     columns = Columns(names_of(label), names_of(score), positive, time, event, fold_column)
     result = run_audit(
@@ -163,8 +169,8 @@ def simulate(
         positive: The positive class, or the value that means an event.
         time: For survival, the follow-up time.
         event: For survival, whether the event happened.
-        scenarios: Some of `ideal`, `tied`, `shortcut`, `offset`, `offset-by-level`, `trained` and
-            `trained-by-site`.
+        scenarios: Some of `ideal`, `tied`, `shortcut`, `offset`, `offset-by-level`, `trained`,
+            `trained-by-site` and `cause`.
         trials: Audits for each scenario.
         table_options: What the defaults cannot know about the tables.
         **settings: As for `audit`.

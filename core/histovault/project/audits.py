@@ -11,6 +11,7 @@ from histovault.auditing.request import Names, Request, configured, names_of, ta
 from histovault.cohort.options import TableOptions
 from histovault.errors import InputError
 from histovault.project.workspace import Workspace
+from histovault_registry.records import Statements
 
 if TYPE_CHECKING:
     from histovault.auditing.result import AuditResult
@@ -27,6 +28,9 @@ class AuditVerbs(Workspace):
         by: Names = None,
         *,
         same_as: Names = None,
+        site_column: str | None = None,
+        single_site: bool = False,
+        one_slide_per_patient: bool = False,
         features: str | None = None,
         maf: str | os.PathLike[str] | None = None,
         report: str | os.PathLike[str] | None = None,
@@ -39,8 +43,11 @@ class AuditVerbs(Workspace):
             model: `NAME`, `NAME@VERSION` or `NAME@ALIAS`.
             cohort: New columns for the training patients, whose out-of-fold scores are used; or new patients,
                 whom the fold ensemble scores. A table with both is refused.
-            by: The possible confounders, as for `histovault.audit`. Default: chosen automatically.
+            by: The possible confounders, as for `histovault.audit`. Default: all, in the standard audit.
             same_as: Near-synonyms or consequences of the target. They are reported, and decide nothing.
+            site_column: The column of hospitals, if its heading does not tell.
+            single_site: States that all training patients come from one hospital.
+            one_slide_per_patient: States that no two slides of a table without patients are one patient's.
             features: The feature set of new patients. Default: the one that the model was trained on.
             maf: A MAF file, for TMB without the target's gene.
             report: A folder or `.html` file for a copy of the report.
@@ -55,13 +62,13 @@ class AuditVerbs(Workspace):
         from histovault.auditing.recording import record_of
         from histovault.training.saved import SavedModel
 
-        request = Request(
-            *configured(self.catalogue.analyses(), settings), names_of(by), names_of(same_as), maf
-        )
+        configuration = configured(self.catalogue.analyses(), settings)
         tables = tables_of(cohort)
         if features and not tables:
             raise InputError("--features is for new patients. Name their table with --cohort.")
         version = self.registry.resolve(model)
+        stated = version.statements.updated(Statements(site_column or "", single_site, one_slide_per_patient))
+        request = Request(*configuration, names_of(by), names_of(same_as), maf, stated)
         saved = SavedModel.load(version.folder, self.catalogue)
         subject = trained = versions.own_patients(str(version), saved, request.settings)
         if tables:
@@ -70,14 +77,13 @@ class AuditVerbs(Workspace):
                 trained, saved, tables, table_options, self.store.open(name) if name else None
             )
         result = run_audit(subject, request)
-        result.cautions += version.facts.cautions
+        record = record_of(result)
+        result.standing = version.with_audit(record)
         if report:
             result.write_report(report)
         copy = result.report
         with tempfile.TemporaryDirectory(prefix="histovault-audit-") as folder:
             page = result.write_report(folder)
-            version = self.registry.record_audit(version, record_of(result, trained), page.parent)
+            result.standing = version = self.registry.record_audit(version, record, page.parent)
         result.report = copy or self.registry.audit_folder(version.audits[-1]) / page.name
-        result.version, result.version_verdict = str(version), str(version.verdict)
-        result.version_summary = [version.judgement.summary(), *version.warnings]
         return result

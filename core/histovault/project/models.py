@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
     from histovault.versions.lineage import Lineage
     from histovault_registry.ui import Ui
     from histovault_registry.version import Version
+
+log = logging.getLogger(__name__)
 
 
 class ModelVerbs(Workspace):
@@ -88,12 +91,46 @@ class ModelVerbs(Workspace):
         Args:
             model: The version.
             alias: Such as `production`.
-            accept: Why a version that is not clear may have it. This is kept, with the user and the time.
+            accept: Why a version that the gate refuses may have it. This is kept, with the user and the time.
 
         Raises:
-            PromotionRefused: It is not clear and no reason is given, or its files have changed.
+            PromotionRefused: It is not clear, or fails the alias's policy, and no reason is given; or its
+                files have changed.
         """
         return self.registry.promote(model, alias, accept)
+
+    def policy(
+        self, alias: str | None = None, require: str | None = None, remove: bool = False
+    ) -> pd.DataFrame:
+        """Show, set or remove what an alias needs, in place of a clear verdict. It holds for every model.
+
+        Args:
+            alias: Such as `production`. Default: show them all.
+            require: An expression over the columns of `models`, which each target of a version must meet.
+            remove: Go back to needing a clear verdict.
+
+        Returns:
+            Its policies, the oldest first, with who set each and when. `current` marks the one in force.
+        """
+        from histovault_registry.tables import policies_table
+
+        if require is not None or remove:
+            if alias is None or remove == bool(require and require.strip()):
+                raise InputError("Name an ALIAS, and give it either --require EXPRESSION or --remove.")
+            self.registry.set_policy(alias, (require or "").strip())
+            policy = self.registry.policy(alias)
+            for version in self.registry.versions():
+                if alias in version.aliases and self.registry.refusal(version, alias, policy):
+                    log.warning("%s keeps the alias '%s', but would not be given it now.", version, alias)
+        return policies_table(
+            [policy for policy in self.registry.policies() if alias in (None, policy.alias)]
+        )
+
+    def scores(self, model: str) -> pd.DataFrame:
+        """Get a version's out-of-fold scores: a row for each patient, with the fold, labels and scores."""
+        version = self.registry.resolve(model)
+        version.log_warnings()
+        return self._saved_model(version).predictions.reset_index()
 
     def lineage(self, model: str) -> Lineage:
         """Trace a version to its feature set, its slides, its audits and the version it started from."""

@@ -121,6 +121,7 @@ class PredictionVerbs(ModelVerbs, EmbeddingVerbs):
         saved = self._saved_model(version)
         saved.device = settings.get("device", "auto")
         saved.check_plugin()
+        saved.check_unprobed(self.store)
         for covariate in saved.covariates.values():
             covariate.encode(None if cohort is None else cohort.table.iloc[:0], 0)
         return version, Finder(self, saved, features, settings)

@@ -149,6 +149,8 @@ class TrainingVerbs(AuditVerbs, ModelVerbs, SlideVectorVerbs):
             version.number,
             plan.learner.label,
             str(version.verdict),
+            version.signal,
+            version.judgement.summary(),
             saved,
             audit,
             plan.pooled_model,

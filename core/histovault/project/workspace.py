@@ -67,6 +67,7 @@ class Workspace:
     @cached_property
     def registry(self) -> Registry:
         """The model versions and their audits."""
+        from histovault.versions.inspector import Inspector
         from histovault_registry.registry import Registry
 
-        return Registry(self.path / "registry", self.mlflow_url)
+        return Registry(self.path / "registry", self.mlflow_url, Inspector())

@@ -1,12 +1,16 @@
 """The audit's report."""
 
+import datetime
 import os
 from pathlib import Path
 
 from histovault.auditing.result import AuditResult
 from histovault.auditing.saving import save_audit
+from histovault.auditing.subject import short_name
 from histovault.reports.audit_sections import Chapter, findings_map
 from histovault.reports.bundle import Bundle
+
+MAX_DETAILED_TARGETS = 24
 
 
 def write_audit(result: AuditResult, path: str | os.PathLike[str]) -> Path:
@@ -16,11 +20,14 @@ def write_audit(result: AuditResult, path: str | os.PathLike[str]) -> Path:
     for title, table in [*tables.items(), *result.tables.items()]:
         bundle.table(title, table)
     save_audit(result, bundle.folder)
+    detailed = set(result.metrics.nlargest(MAX_DETAILED_TARGETS, "auroc")["target"])
     return bundle.finish(
         "audit.html",
         title=f"Audit of {result.subject.title}",
         result=result,
-        chapters=[Chapter(result, target, bundle) for target in result.subject.targets],
+        chapters=[Chapter(result, one, bundle, one.name in detailed) for one in result.subject.targets],
+        cohort=short_name(result.subject.cohort),
+        date=datetime.date.today().isoformat(),
         findings_map=findings_map(result, bundle),
         settings=result.settings,
     )

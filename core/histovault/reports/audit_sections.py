@@ -57,8 +57,8 @@ def findings_map(result: AuditResult, bundle: Bundle) -> Markup | None:
 class Chapter:
     """One target's sentences and figures. The template asks for each figure once."""
 
-    def __init__(self, result: AuditResult, target: Target, bundle: Bundle) -> None:
-        self.result, self.target, self.bundle = result, target, bundle
+    def __init__(self, result: AuditResult, target: Target, bundle: Bundle, detailed: bool) -> None:
+        self.result, self.target, self.bundle, self.detailed = result, target, bundle, detailed
         self.name, self.metric, self.alpha = target.name, metric_name(target.task), result.settings.alpha
         self.verdict, self.lines = result.target_verdicts[self.name], result.lines[self.name]
         self.tested = [line for line in self.lines if line.strata]
@@ -67,6 +67,12 @@ class Chapter:
             wording.overall_sentence(self.metrics),
             wording.verdict_sentence(self.lines),
         )
+        self.coverage = result.coverage[self.name]
+        self.joint = result.joint[result.joint["target"] == self.name].to_dict("records")[0]
+        self.signal = wording.signal_sentence(self.joint, target.task)
+        self.weakest = wording.weakest_sentence(self.lines, target.task)
+        clear = [line.name for line in self.lines if line.verdict == "clear"]
+        self.clear = listing([*clear, *self.coverage.screened], 40)
         self.by_class = target.task == "multiclass"
         self.probabilities = not isnan(self.metrics.get("brier", np.nan))
 
@@ -230,6 +236,11 @@ class Chapter:
             if notes:
                 found.append((line.name, notes))
         return found
+
+    def passed_over(self) -> dict[str, str]:
+        """By reason, the columns that have no finding."""
+        names = pd.Series(self.coverage.passed_over, dtype=object)
+        return {why: listing(own.index, 12) for why, own in names.groupby(names)}
 
     def interval(self, row: Row, value: str, ends: str) -> str:
         """A finding's value with its interval."""

@@ -49,6 +49,13 @@ def _cross(canvas: Canvas, x: float, y: float) -> None:
         canvas.line([(x - 4, y - slant), (x + 4, y + slant)], MUTED, stroke_width=1.6)
 
 
+def _interval(canvas: Canvas, x: Scale, low: float, high: float, y: float, tone: str, width: float) -> None:
+    """A bar, with an arrowhead where it goes past the start of the axis."""
+    canvas.line([(x(low), y), (x(high), y)], tone, stroke_width=width)
+    if x(low) == x(low + 1e-6):
+        canvas.line([(x(low) + 6, y - 4), (x(low) - 1, y), (x(low) + 6, y + 4)], tone, tone)
+
+
 def remaining(rows: Sequence[tuple[str, Row]], metric: str, adjusted_for: str) -> Canvas:
     """For each named finding: the pooled value, the adjusted one with its interval, and the baseline's."""
     top, step = 26, 24
@@ -74,7 +81,7 @@ def remaining(rows: Sequence[tuple[str, Row]], metric: str, adjusted_for: str) -
         if not isnan(row["baseline_auroc"]):
             _cross(canvas, x(row["baseline_auroc"]), y)
         if not isnan(row["adjusted_low"]):
-            canvas.line([(x(row["adjusted_low"]), y), (x(row["adjusted_high"]), y)], tone, stroke_width=2)
+            _interval(canvas, x, row["adjusted_low"], row["adjusted_high"], y, tone, 2)
         if not isnan(row["auroc"]):
             canvas.dot(x(row["auroc"]), y, INK, hollow=True, radius=5.5)
         if not isnan(row["adjusted_auroc"]):
@@ -109,7 +116,7 @@ def forest(finding: Row, strata: Sequence[Row], metric: str, alpha: float) -> Ca
         tone = FAINT if row["too_small"] else RED if row["q"] < alpha else INK
         value = number(row["auroc"])
         if not isnan(row["auroc_low"]):
-            canvas.line([(x(row["auroc_low"]), y), (x(row["auroc_high"]), y)], tone, stroke_width=1.5)
+            _interval(canvas, x, row["auroc_low"], row["auroc_high"], y, tone, 1.5)
             value += f" ({number(row['auroc_low'])}–{number(row['auroc_high'])})"
         canvas.dot(x(row["auroc"]), y, tone, hollow=row["too_small"], radius=3.5)
         ink = MUTED if row["too_small"] else tone

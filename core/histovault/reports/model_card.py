@@ -4,30 +4,22 @@ import os
 import time
 from dataclasses import dataclass
 from html import escape
-from math import nan
+from math import isnan, nan
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 from urllib.parse import quote
 
 import pandas as pd
 
+from histovault.auditing.wording import signal_sentence
+from histovault.errors import printable
 from histovault.reports.page import render
 from histovault.training.saved import SavedModel
 from histovault_registry import tables
+from histovault_registry.records import Joint
 from histovault_registry.registry import Registry
 from histovault_registry.version import Version
 
-FINDING_COLUMNS = (
-    "target",
-    "by",
-    "patients",
-    "auroc",
-    "adjusted_auroc",
-    "worst_stratum",
-    "gain",
-    "q",
-    "verdict",
-)
 # The cohort's section gives these, as whole numbers.
 COUNTS = ("patients", "positives", "events")
 
@@ -41,7 +33,10 @@ class ModelCard:
         version: The version's number.
         aliases: The aliases that point to it.
         verdict: The worst finding of all its audits.
-        summary: The verdict, with the variables that it is about.
+        signal: Whether the image adds to the cohort's other columns.
+        summary: Both, with the variables that the verdict is about.
+        joint: For each target, the test behind the signal.
+        notes: That test in words, the reasons for overrides, and what the verdict takes on trust.
         reasons: Why it is not clear.
         warnings: What has gone wrong since it was registered or promoted.
         model: Aggregator, settings and packages.
@@ -57,7 +52,10 @@ class ModelCard:
     version: int
     aliases: list[str]
     verdict: str
+    signal: str | None
     summary: str
+    joint: pd.DataFrame
+    notes: list[str]
     reasons: list[str]
     warnings: list[str]
     model: dict[str, Any]
@@ -67,10 +65,14 @@ class ModelCard:
     audits: pd.DataFrame
     findings: pd.DataFrame
     promotions: pd.DataFrame
+    strata_note: ClassVar[str] = (
+        "The worst stratum is the worst of those that are large enough to judge. Smaller ones are left out "
+        "of it; `too small` counts them, and names the lowest."
+    )
 
     def __repr__(self) -> str:
         aliases = f" ({', '.join(self.aliases)})" if self.aliases else ""
-        lines = [f"  {line}" for line in (*self.reasons, *self.warnings)]
+        lines = [f"  {printable(line)}" for line in (*self.notes, *self.reasons, *self.warnings)]
         return "\n".join([f"{self.name}@{self.version}{aliases} is {self.summary}.", *lines])
 
     def _repr_html_(self) -> str:
@@ -84,11 +86,24 @@ class ModelCard:
         target = rows["target"].where(rows["label"] == "", rows["target"] + " (" + rows["label"] + ")")
         note = (
             pd.Series("", rows.index)
-            .mask(~rows["counts"], "gave way")
+            .mask(~rows["counts"], "does not count")
             .mask(rows["same_as"], "same as the target")
         )
-        shown = rows.assign(target=target)[list(FINDING_COLUMNS)]
-        return shown.assign(note=note) if note.any() else shown
+        survival = set(self.metrics["target"][self.metrics["metric"] == "c_index"])
+        kinds = {"concordance" if name in survival else "auroc" for name in rows["target"]}
+        metric = " or ".join(sorted(kinds))
+        shown = pd.DataFrame(
+            {
+                "target": target,
+                **rows[["by", "patients"]],
+                metric: rows["auroc"],
+                "adjusted": rows["adjusted_auroc"],
+                "worst stratum": list(map(_stratum, rows["worst_stratum"], rows["worst_level"])),
+                "too small": list(map(_too_small, rows.itertuples())),
+                **rows[["gain", "q", "verdict"]],
+            }
+        )
+        return (shown.assign(note=note) if note.any() else shown)[rows["by"] != ""]
 
     def save(self, path: str | os.PathLike[str]) -> Path:
         """Write the card as one HTML file, and return its path."""
@@ -111,12 +126,20 @@ def make_card(version: Version, saved: SavedModel | None, registry: Registry) ->
     """Gather a card. `saved` is `None` if the version's files are damaged."""
     facts, judgement = version.facts, version.judgement
     reports = [None if a.deleted else registry.audit_report(a) for a in version.audits]
+    signals = [
+        f"{target.name}: " * (len(facts.targets) > 1) + signal_sentence(joint._asdict(), target.task)
+        for target in facts.targets
+        if (joint := judgement.joint.get(target.name))
+    ]
     return ModelCard(
         name=version.name,
         version=version.number,
         aliases=list(version.aliases),
         verdict=str(version.verdict),
+        signal=version.signal,
         summary=judgement.summary(),
+        joint=pd.DataFrame(list(judgement.joint.values()), columns=Joint._fields),
+        notes=[*version.overrides, *signals, *version.premises],
         reasons=[reason for reason in judgement.reasons() if reason not in version.warnings],
         warnings=version.warnings,
         model=_known(
@@ -137,6 +160,15 @@ def make_card(version: Version, saved: SavedModel | None, registry: Registry) ->
         findings=tables.findings_table([version]).drop(columns=["name", "version"]),
         promotions=tables.promotions_table(version),
     )
+
+
+def _stratum(auroc: float, level: str) -> str:
+    return "" if isnan(auroc) else f"{auroc:.3f} ({level})" if level else f"{auroc:.3f}"
+
+
+def _too_small(finding: Any) -> str:
+    lowest = _stratum(finding.worst_unjudged, finding.worst_unjudged_level)
+    return f"{finding.unjudged_strata}{f', from {lowest}' * bool(lowest)}" * bool(finding.unjudged_strata)
 
 
 def _cohort(version: Version, saved: SavedModel | None) -> dict[str, Any]:

@@ -7,8 +7,11 @@ would read users' names as formulas or lack their letters, which here stay text 
 import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 from html import escape
+from itertools import takewhile
 
 import numpy as np
+
+from histovault.errors import printable
 
 INK, MUTED, RULE, FAINT = "#1c2430", "#5b6675", "#dde2e8", "#9aa4b1"
 RED, BLUE = "#c0392f", "#2b6cb0"
@@ -29,12 +32,34 @@ def text_width(text: str, size: float = FONT_PX) -> float:
     return size * sum(map(ems, text))
 
 
-def _printable(text: str) -> str:
-    return "".join(letter if letter.isprintable() else " " for letter in text)
+def _shortened(text: str, others: Iterable[str], room: float, size: float) -> str:
+    """Text cut to fit, keeping the place where it first differs from the most similar of the others."""
+
+    def start_of(part: str, width: float) -> str:
+        widths = np.cumsum([text_width(letter, size) for letter in part])
+        return (
+            part if widths[-1] <= width else part[: max(int(np.searchsorted(widths, width - size)), 1)] + "…"
+        )
+
+    shown = start_of(text, room)
+    shared = max(
+        (sum(takewhile(bool, map(str.__eq__, text, other))) for other in others if other != text), default=0
+    )
+    if shared < len(shown) - 2 or shared == len(text):
+        return shown
+    word = max(text.rfind(" ", 0, shared) + 1, shared - 4)
+    head = start_of(text[:word], room / 3).removesuffix("…") + "…" if word and room > 8 * size else "…"
+    return head + start_of(text[word:], room - text_width(head, size))
 
 
 def _attribute(value: float | str) -> str:
     return escape(value) if isinstance(value, str) else f"{round(value, 2):g}"
+
+
+def _element(tag: str, content: str, hint: str, attributes: dict[str, float | str]) -> str:
+    pairs = "".join(f' {key.replace("_", "-")}="{_attribute(value)}"' for key, value in attributes.items())
+    title = f"<title>{escape(printable(hint))}</title>" if hint else ""
+    return f"<{tag}{pairs}>{escape(printable(content))}{title}</{tag}>"
 
 
 def scale(low: float, high: float, start_px: float, end_px: float) -> Scale:
@@ -61,27 +86,24 @@ class Canvas:
     def __init__(self, width: float, height: float) -> None:
         self.width, self.height = width, height
         self._parts: list[str] = []
+        self._too_long: list[tuple[str, float, float, dict[str, float | str]]] = []
 
     def add(self, tag: str, content: str = "", hint: str = "", **attributes: float | str) -> None:
         """Any element. The hint shows under the pointer."""
-        pairs = "".join(
-            f' {key.replace("_", "-")}="{_attribute(value)}"' for key, value in attributes.items()
-        )
-        title = f"<title>{escape(_printable(hint))}</title>" if hint else ""
-        self._parts.append(f"<{tag}{pairs}>{escape(_printable(content))}{title}</{tag}>")
+        self._parts.append(_element(tag, content, hint, attributes))
 
     def text(
         self, x: float, y: float, text: str, anchor: str = "start", room: float = np.inf, **style: float | str
     ) -> None:
         """Text centred on `y`, and cut short to fit `room`."""
         size = float(style.get("font_size", FONT_PX))
-        shown, weight = text, 1.08 if "font_weight" in style else 1
-        if np.isfinite(room) and text_width(text, size * weight) > room:
-            widths = np.cumsum([text_width(letter, size * weight) for letter in text])
-            shown = text[: max(int(np.searchsorted(widths, room - size)), 1)] + "…"
-        self.add(
-            "text", shown, "" if shown == text else text, x=x, y=y + size * 0.35, text_anchor=anchor, **style
-        )
+        attributes = {"x": x, "y": y + size * 0.35, "text_anchor": anchor, **style}
+        size *= 1.08 if "font_weight" in style else 1
+        if np.isfinite(room) and text_width(text, size) > room:
+            # It is cut last, when the texts that it must not be mistaken for are known.
+            self._too_long.append((text, room, size, attributes))
+        else:
+            self._parts.append(_element("text", text, "", attributes))
 
     def line(
         self, points: Iterable[Sequence[float]], colour: str = INK, fill: str = "none", **style: float | str
@@ -108,4 +130,9 @@ class Canvas:
         width, height = round(self.width), round(self.height)
         size = f'width="{width}" height="{height}" viewBox="0 0 {width} {height}"'
         font = f'font-family="Helvetica, Arial, sans-serif" font-size="{FONT_PX}" fill="{INK}"'
-        return f'<svg xmlns="http://www.w3.org/2000/svg" {size} {font}>{"".join(self._parts)}</svg>'
+        long_texts = {text for text, *_ in self._too_long}
+        parts = self._parts + [
+            _element("text", _shortened(text, long_texts, room, font_px), text, attributes)
+            for text, room, font_px, attributes in self._too_long
+        ]
+        return f'<svg xmlns="http://www.w3.org/2000/svg" {size} {font}>{"".join(parts)}</svg>'

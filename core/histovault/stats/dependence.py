@@ -1,7 +1,7 @@
 """Whether scores go with a variable among patients of one block, and by how much."""
 
 import numpy as np
-from scipy import sparse
+from scipy import sparse, special
 from scipy.sparse.csgraph import connected_components
 
 from histovault.stats.testing import ChiSquare, chi_square, count_table, crossed
@@ -12,7 +12,7 @@ def centred(values: np.ndarray, blocks: np.ndarray) -> np.ndarray:
     return values - (np.bincount(blocks, values) / np.maximum(np.bincount(blocks), 1))[blocks]
 
 
-def _centred_ranks(values: np.ndarray, blocks: np.ndarray) -> np.ndarray:
+def centred_ranks(values: np.ndarray, blocks: np.ndarray) -> np.ndarray:
     """Van Elteren's scores: midranks within the block over its size plus one, less a half."""
     cells = crossed(blocks, np.unique(values, return_inverse=True)[1])
     tied, sizes = np.bincount(cells), np.bincount(blocks)
@@ -46,7 +46,7 @@ def _inverse_scatter(table: np.ndarray, block_weights: np.ndarray) -> tuple[np.n
 
 def level_test(scores: np.ndarray, levels: np.ndarray, blocks: np.ndarray) -> ChiSquare:
     """The stratified Kruskal–Wallis test, which for two levels is van Elteren's."""
-    ranks = _centred_ranks(scores, blocks)
+    ranks = centred_ranks(scores, blocks)
     inverse, freedom = _inverse_scatter(count_table(blocks, levels), _block_variances(ranks, blocks))
     sums = np.bincount(levels, ranks)
     return chi_square(sums @ inverse @ sums, freedom)
@@ -54,9 +54,42 @@ def level_test(scores: np.ndarray, levels: np.ndarray, blocks: np.ndarray) -> Ch
 
 def trend_test(scores: np.ndarray, numbers: np.ndarray, blocks: np.ndarray) -> ChiSquare:
     """Spearman's rank correlation within each block, combined over the blocks."""
-    ranks, others = _centred_ranks(scores, blocks), _centred_ranks(numbers, blocks)
+    ranks, others = centred_ranks(scores, blocks), centred_ranks(numbers, blocks)
     variance = _block_variances(ranks, blocks) @ np.bincount(blocks, others**2)
     return chi_square((ranks @ others) ** 2 / variance, 1) if variance else chi_square(0, 0)
+
+
+def held_out_test(scores: np.ndarray, levels: np.ndarray, blocks: np.ndarray, folds: np.ndarray) -> ChiSquare:
+    """`level_test` for levels that each lie in one fold: within the folds, and between them.
+
+    Whatever lifts one fold's patients by chance also sinks the models of the other folds, which learn from
+    those patients. So the folds' offsets are k / (k − 1) times as wide as those of any k groups.
+    """
+    within, between = level_test(scores, levels, crossed(blocks, folds)), level_test(scores, folds, blocks)
+    count = len(np.unique(folds))
+    statistic = within.statistic + between.statistic * (1 - 1 / count) ** 2
+    return chi_square(statistic, within.freedom + between.freedom)
+
+
+def without_fold_priors(
+    scores: np.ndarray, labels: np.ndarray, folds: np.ndarray, probabilities: bool
+) -> np.ndarray:
+    """Out-of-fold scores, less what the share of positives in each fold's training patients explains.
+
+    A model of balanced classes has no such prior, so only as much is taken off as the scores show.
+    """
+    others, positives = len(labels) - np.bincount(folds), labels.sum() - np.bincount(folds, labels)
+    priors = special.logit((positives + 0.5) / (others + 1))[folds]
+    logits = special.logit(scores.clip(1e-15, 1 - 1e-15)) if probabilities else scores
+    spread = centred(priors, labels.astype(np.int64))
+    share = np.clip(spread @ logits / (spread @ spread + 1e-12), 0, 1)
+    levelled = logits - share * (priors - priors.mean())
+    return special.expit(levelled) if probabilities else levelled
+
+
+def level_offsets(scores: np.ndarray, levels: np.ndarray, blocks: np.ndarray) -> np.ndarray:
+    """Each level's sum of centred ranks over the root of its size: large where it surely scores higher."""
+    return np.bincount(levels, centred_ranks(scores, blocks)) / np.sqrt(np.maximum(np.bincount(levels), 1))
 
 
 def score_shift(

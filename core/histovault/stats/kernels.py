@@ -143,3 +143,26 @@ def weighted_pairs(
             start = end
         for patient in range(group_starts[group], group_starts[group + 1]):
             _add_outliving(tree, asks[patient], weights[rows[patient]], 1.0, pairs)
+
+
+@compiled
+def hazard_weighted_pairs(ranks: np.ndarray, events: np.ndarray, hazards: np.ndarray) -> tuple[float, float]:
+    """The weight of the pairs won, and of all pairs, among patients sorted from the longest survivor on.
+
+    A pair weighs the hazard of the one who outlives the event, over the mean hazard of those at risk.
+    """
+    tree, total, wins, pairs = np.zeros(len(ranks) + 1), 0.0, 0.0, 0.0
+    for patient in range(len(ranks)):
+        if events[patient]:
+            scale = (patient + 1) / (total + hazards[patient])
+            pairs += scale * total
+            for node in (ranks[patient], ranks[patient] + 1):  # without and with the ties
+                while node > 0:
+                    wins += scale * tree[node] / 2
+                    node &= node - 1
+        total += hazards[patient]
+        node = ranks[patient] + 1
+        while node < len(tree):
+            tree[node] += hazards[patient]
+            node += node & -node
+    return wins, pairs

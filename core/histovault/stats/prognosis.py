@@ -1,10 +1,12 @@
-"""What a risk score says about survival: alone, within each stage, and beside age, sex and stage."""
+"""What a risk score says about survival: alone, within each stage, and beside other variables."""
+
+from collections.abc import Mapping
 
 import numpy as np
 import pandas as pd
 
 from histovault.stats.ranking import concordance
-from histovault.stats.roles import column_for
+from histovault.stats.roles import column_for, role_of
 from histovault.stats.survival import cox_regression, logrank_test
 
 EVERYONE = "All patients"
@@ -48,8 +50,12 @@ def prognosis_tables(
     times: np.ndarray,
     folds: np.ndarray | None,
     covariates: pd.DataFrame,
+    adjust_for: Mapping[str, pd.Series] | None = None,
 ) -> dict[str, pd.DataFrame]:
-    """Log-rank tests of high against low risk, and Cox regressions, by title."""
+    """Log-rank tests of high against low risk, and Cox regressions, by title.
+
+    `adjust_for` has columns of floats or of text. Without any, the risk is adjusted for age, sex and stage.
+    """
     events, high = np.asarray(events, bool), high_risk(risks, folds)
     tests = [
         {
@@ -64,35 +70,42 @@ def prognosis_tables(
     ]
     by_fold = pd.Series(risks, covariates.index).groupby(_groups(risks, folds))
     risk = ((risks - by_fold.transform("mean")) / by_fold.transform("std")).rename("risk score, per SD")
-    models = {"alone": risk.to_frame()}
-    if clinical := _clinical_terms(covariates, events):
-        models["adjusted"] = pd.concat([risk, *clinical], axis=1)
+    columns = adjust_for or _clinical_columns(covariates)
+    others = [(name, term) for name, column in columns.items() for term in _terms(name, column, events)]
     fits = []
-    for name, terms in models.items():
+    for name, own in {"alone": [], **({"adjusted": others} if others else {})}.items():
+        terms = pd.concat([risk, *(term for _, term in own)], axis=1)
         known = terms.notna().all(axis=1).to_numpy()
         varying = terms[known].loc[:, terms[known].nunique() > 1]
         if events[known].sum() >= FEWEST_EVENTS and len(varying.columns):
             fit = cox_regression(varying, events[known], times[known])
             fit.insert(0, "model", name)
-            fits.append(fit.assign(n=known.sum(), events=events[known].sum()))
+            adjusted_for = ", ".join(dict.fromkeys(by for by, term in own if term.name in varying))
+            fits.append(fit.assign(n=known.sum(), events=events[known].sum(), adjusted_for=adjusted_for))
     tables = {"Log-rank tests": pd.DataFrame(tests)}
     return tables | ({"Cox regression": pd.concat(fits, ignore_index=True)} if fits else {})
 
 
-def _clinical_terms(covariates: pd.DataFrame, events: np.ndarray) -> list[pd.Series]:
-    terms = []
+def _clinical_columns(covariates: pd.DataFrame) -> dict[str, pd.Series]:
+    columns = {}
     if age := column_for("age", covariates.columns):
-        terms.append(
-            (pd.to_numeric(covariates[age].astype(object), errors="coerce") / 10).rename(f"{age}, per 10")
-        )
-    sex = column_for("sex", covariates.columns)
-    for name, levels in ((sex, covariates[sex] if sex else None), ("stage", _stages(covariates))):
-        if levels is None:
-            continue
-        # A level with hardly an event has no finite hazard ratio, so it joins the reference level.
-        counts = levels[events].value_counts().sort_index()
-        usable = list(counts.index[counts >= FEWEST_EVENTS])
-        for level in usable[1:]:
-            is_level = (levels == level).astype(float).where(levels.notna())
-            terms.append(is_level.rename(f"{name} {level} against {usable[0]}"))
-    return [term for term in terms if term.notna().any()]
+        columns[age] = pd.to_numeric(covariates[age].astype(object), errors="coerce").astype(float)
+    if sex := column_for("sex", covariates.columns):
+        columns[sex] = covariates[sex]
+    if (stages := _stages(covariates)) is not None:
+        columns["stage"] = stages
+    return columns
+
+
+def _terms(name: str, column: pd.Series, events: np.ndarray) -> list[pd.Series]:
+    """A number as it is, and other columns as one term for each level but the first."""
+    if column.dtype == float:
+        unit = 10 if role_of(name) == "age" else 1
+        return [(column / unit).rename(f"{name}, per {unit}")] if column.notna().any() else []
+    # A level with hardly an event has no finite hazard ratio, so it joins the reference level.
+    counts = column[events].value_counts().sort_index()
+    usable = list(counts.index[counts >= FEWEST_EVENTS])
+    return [
+        (column == level).astype(float).where(column.notna()).rename(f"{name} {level} against {usable[0]}")
+        for level in usable[1:]
+    ]

@@ -145,6 +145,14 @@ def auroc_interval(scores: ArrayLike, labels: ArrayLike, times: ArrayLike | None
     return Estimate(float(ranking.value[0]), float(low[0]), float(high[0]))
 
 
+def macro_interval(scores: np.ndarray, truth: np.ndarray) -> Estimate:
+    """The mean AUROC of each class that occurs against the rest, with DeLong's interval."""
+    rankings = [rank_within(scores[:, index], truth == index) for index in np.unique(truth).astype(int)]
+    value = float(np.mean([ranking.value[0] for ranking in rankings]))
+    reach = Z_95 * np.linalg.norm(np.nan_to_num([ranking.influence for ranking in rankings]).mean(axis=0))
+    return Estimate(value, max(float(value - reach), 0), min(float(value + reach), 1))
+
+
 def delong_test(
     first: ArrayLike,
     second: ArrayLike,
@@ -164,7 +172,10 @@ def paired_difference(one: GroupRanking, other: GroupRanking, groups: np.ndarray
     if not usable.any():
         return Difference(np.nan, np.nan, np.nan, np.nan)
     value = float((one.value - other.value)[usable].mean())
-    error = float(np.linalg.norm((one.influence - other.influence)[usable[groups]]) / usable.sum())
+    # A group's only positive has no variance of its own, and would leave the whole interval undefined.
+    measured = usable & np.isfinite(one.variance)
+    spread = np.linalg.norm((one.influence - other.influence)[measured[groups]])
+    error = float(spread / np.sqrt(usable.sum() * measured.sum())) if measured.any() else np.nan
     return Difference(value, value - Z_95 * error, value + Z_95 * error, normal_p(value, error))
 
 

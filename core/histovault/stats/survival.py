@@ -37,10 +37,13 @@ def kaplan_meier(events: ArrayLike, times: ArrayLike) -> SurvivalCurve:
     return SurvivalCurve(distinct, np.cumprod(1 - deaths / at_risk), at_risk)
 
 
-def expected_events(events: ArrayLike, times: ArrayLike) -> np.ndarray:
-    """The cohort's cumulative hazard (Nelson–Aalen) at each patient's own time."""
+def expected_events(events: ArrayLike, times: ArrayLike, hazards: np.ndarray | None = None) -> np.ndarray:
+    """The cumulative hazard at each patient's own time: Nelson–Aalen's, or given `hazards` Breslow's."""
     _, index, deaths, at_risk = _life_table(events, times)
-    return np.cumsum(deaths / at_risk)[index]
+    if hazards is None:
+        return np.cumsum(deaths / at_risk)[index]
+    exposed = np.bincount(index, hazards)[::-1].cumsum()[::-1]
+    return hazards * np.cumsum(deaths / np.where(deaths > 0, exposed, 1))[index]
 
 
 def logrank_test(groups: ArrayLike, events: ArrayLike, times: ArrayLike) -> ChiSquare:

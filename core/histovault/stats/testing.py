@@ -15,12 +15,13 @@ class ChiSquare(NamedTuple):
     p: float
 
 
-def benjamini_hochberg(p_values: ArrayLike) -> np.ndarray:
-    """The q-values. NaNs stay NaN, and do not count as tests."""
+def benjamini_hochberg(p_values: ArrayLike, more_tests: int = 0) -> np.ndarray:
+    """The q-values. NaNs stay NaN and are no tests. `more_tests` count as if their p-values were 1."""
     p = np.asarray(p_values, dtype=float)
     order = np.argsort(p)[: np.count_nonzero(~np.isnan(p))]
     q = np.full(len(p), np.nan)
-    q[order] = np.minimum.accumulate((p[order] * len(order) / np.arange(1, len(order) + 1))[::-1])[::-1]
+    scaled = p[order] * (len(order) + more_tests) / np.arange(1, len(order) + 1)
+    q[order] = np.minimum.accumulate(scaled[::-1])[::-1].clip(max=1)
     return q
 
 

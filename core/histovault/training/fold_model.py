@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
@@ -25,6 +26,9 @@ from histovault.training.losses import link
 TENSORS = ("centre", "scales", "gains", "linear", "bias")
 NETWORK = "network."
 HUGE_BAG_VALUES = 1 << 25
+PROBE_BAGS, PROBE_SIDE_TILES = 4, 4
+PROBE_TOLERANCE = 0.02
+"""In logits, and as a share of them. Devices and library versions differ by far less."""
 _HUGE_BAG = threading.Lock()
 
 
@@ -101,6 +105,33 @@ class FoldModel:
         linked = [link(target.task, part) for target, part in zip(self.design.targets, parts, strict=True)]
         return torch.cat(linked, dim=-1).numpy()
 
+    def probe(self) -> np.ndarray:
+        """The logits of fixed, made-up bags that lie where the training features do."""
+        shape, count = self.design.shape, PROBE_SIDE_TILES**2
+        # A formula, since a random generator's stream may change with its library.
+        waves = np.sin(np.arange(PROBE_BAGS * (count + 1) * shape.width, dtype=float) ** 1.5)
+        waves = waves.reshape(PROBE_BAGS, count + 1, shape.width)
+        inputs = torch.tensor(waves[:, :1] + waves[:, 1:], dtype=torch.float32)
+        features = (self.centre + inputs / torch.where(self.scales == 0, 1, self.scales)).numpy()
+        means = features.mean(axis=1)
+        if self.network is None:
+            return self.logits(means, None).numpy()
+        places = np.array([*np.divmod(np.arange(count), PROBE_SIDE_TILES), np.zeros(count)], np.float32).T
+        bags = [
+            Tiles(mean[None]) if self.design.pooled else Tiles(tiles, places * (shape.tile_um or 128))
+            for tiles, mean in zip(features, means, strict=True)
+        ]
+        covariates = {name: np.zeros(PROBE_BAGS, np.int64) for name in shape.covariates}
+        return self.logits(means, self.output(bags, covariates).logits.float().cpu()).numpy()
+
+    def check_repeats(self, found: np.ndarray, stored: np.ndarray) -> None:
+        """Refuse outputs that are not those which the model gave when it was trained."""
+        if not np.allclose(found, stored, PROBE_TOLERANCE, PROBE_TOLERANCE, equal_nan=True):
+            raise InputError(
+                f"The installed '{self.design.spec.name}' no longer gives what it gave when the model was "
+                "trained, so its code has changed. Install the version that trained it, or train it again."
+            )
+
     def files(self) -> dict[str, bytes]:
         """The model's files, by suffix."""
         tensors = {name: getattr(self, name) for name in TENSORS}
@@ -108,6 +139,8 @@ class FoldModel:
             tensors |= {NETWORK + name: tensor for name, tensor in self.network.state_dict().items()}
         own = {name: tensor.cpu().contiguous().clone() for name, tensor in tensors.items()}
         files = {"safetensors": safetensors.torch.save(own)}
+        if self.network is not None or self.estimators:
+            files["probe"] = json.dumps(self.probe().tolist()).encode()
         if self.estimators:
             files["skops"] = estimators.dump(self.estimators, self.design)
         return files
@@ -132,4 +165,6 @@ class FoldModel:
                     f"The saved weights do not fit the installed '{design.spec.name}': "
                     f"{' '.join(str(error).split())[:300]}. Install the version that trained the model."
                 ) from None
+        if "probe" in files:
+            model.check_repeats(model.probe(), np.array(json.loads(files["probe"])))
         return model

@@ -47,6 +47,11 @@ class Journal:
         """Note that a model is registered."""
         self._write(f"{model}-version", b"%d" % number)
 
+    def forget(self, model: int) -> None:
+        """Drop all that is kept of a model."""
+        for path in self.folder.glob(f"{model}-*"):
+            path.unlink()
+
     def _write(self, name: str, data: bytes) -> None:
         partial = self.folder / "partial"
         partial.write_bytes(data)

@@ -10,12 +10,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from histovault.auditing.variables import Variable, split_request, variable_of
+from histovault.auditing.columns import with_tcga_site
+from histovault.auditing.variables import split_request, variable_of
 from histovault.cohort.cohort import Cohort
 from histovault.cohort.ids import patient_key
 from histovault.cohort.loading import load_cohort
 from histovault.errors import InputError, listing, unknown_name
 from histovault.plugin.aggregator import AggregatorSpec, ModelShape
+from histovault.plugin.analysis import Variable
 from histovault.query import select
 from histovault.training.covariates import Covariate, choose_covariates
 from histovault.training.design import Design
@@ -102,7 +104,9 @@ def share_settings(specs: Sequence[AggregatorSpec], given: Mapping[str, Any]) ->
 def read_cohort(tables: Any, options: TrainOptions) -> Cohort:
     """The patients who meet `where`."""
     cohort = load_cohort([*several(tables), *several(options.splits)], options.table_options)
-    for name in several(options.same_as):
+    if "site" in (options.hold_out, options.per, *several(options.adjust_for)):
+        cohort = with_tcga_site(cohort)
+    for name in [*several(options.same_as), *several(options.site_column)]:
         cohort.column(name)
     if options.where is None:
         return cohort

@@ -34,6 +34,9 @@ class TrainOptions:
         seed: Of the folds and the training.
         audit: Audit each new version.
         same_as: Columns that are near-synonyms of the target, which that audit is not to count.
+        site_column: The column of hospitals, if its heading does not tell.
+        single_site: States that all patients come from one hospital.
+        one_slide_per_patient: States that no two slides of a table without patients are one patient's.
         workers: Folds that run at once on this machine. Default: as many as it has cores, or GPUs.
         cache_gb: Memory for features. What does not fit streams from the store.
         trust_remote_code: Allow a published slide encoder to run its publisher's code.
@@ -57,6 +60,9 @@ class TrainOptions:
     seed: int = 0
     audit: bool = True
     same_as: str | Sequence[str] = ()
+    site_column: str | None = None
+    single_site: bool = False
+    one_slide_per_patient: bool = False
     workers: int | None = None
     cache_gb: float = 1.5
     trust_remote_code: bool = False

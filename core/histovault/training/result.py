@@ -29,6 +29,8 @@ class TrainedModel:
         version: Its number.
         aggregator: As it was asked for.
         verdict: The version's, which is `unaudited` without an audit.
+        signal: Whether the image adds to the cohort's other columns, once it is audited.
+        summary: Both in a few words, with the variables.
         saved: Its folder.
         audit: The audit that followed the training, if there was one.
         pooled_model: For the model of one stratum, the name of that of all patients.
@@ -38,6 +40,8 @@ class TrainedModel:
     version: int
     aggregator: str
     verdict: str
+    signal: str | None
+    summary: str
     saved: SavedModel
     audit: AuditResult | None = None
     pooled_model: str = ""
@@ -107,11 +111,13 @@ class TrainingResult(TrainedModel):
                         name: metrics[name],
                         "low": metrics[f"{name}_low"],
                         "high": metrics[f"{name}_high"],
+                        "pooled": metrics.get(f"pooled_{name}"),
                         "verdict": one.verdict,
+                        "signal": one.signal,
                     }
                 )
         table = pd.DataFrame(rows)
-        last = ["low", "high", "verdict"]
+        last = ["low", "high", "pooled", "verdict", "signal"]
         return table[[*table.columns.drop(last), *last]]
 
     @property

@@ -7,7 +7,7 @@ import logging
 import os
 import threading
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -24,6 +24,7 @@ from histovault.training.covariates import Covariate
 from histovault.training.design import Design
 from histovault.training.settings import TrainerSettings
 from histovault.training.targets import Target
+from histovault_registry.records import ModelFacts, Statements, TargetFacts
 from histovault_stores.bag import Bag
 from histovault_stores.recipe import Recipe
 
@@ -31,10 +32,12 @@ if TYPE_CHECKING:
     from histovault.training.ensemble import Ensemble
     from histovault.training.fold_model import FoldModel
     from histovault_stores.feature_set import FeatureSet
+    from histovault_stores.store import FeatureStore
 
 log = logging.getLogger(__name__)
 
 FORMAT = 1
+CHECKED_PATIENTS = 5
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,7 +83,7 @@ class SavedModel:
         self.features: str = facts["features"]
         self.aggregator: str = facts["aggregator"]
         self.settings: Mapping[str, Any] = facts["settings"]
-        self.metrics = {name: np.nan if value is None else value for name, value in facts["metrics"].items()}
+        self.metrics = _defined(facts["metrics"])
         self.covariates = {
             name: Covariate(one["column"], tuple(one["levels"])) for name, one in facts["covariates"].items()
         }
@@ -149,6 +152,34 @@ class SavedModel:
         """The cohort columns that it takes as inputs."""
         return tuple(one.column for one in self.covariates.values() if one.column is not None)
 
+    def registry_facts(self, label: str | None = None) -> ModelFacts:
+        """What can be asked about the version without opening it. `label` names the aggregator."""
+        facts, plugin = self.facts, self.facts["plugin"]
+        choices = ("fold_scheme", "hold_out", "where", "stratum", "adjust_for", "pretraining_overlap")
+        return ModelFacts(
+            targets=[
+                TargetFacts(one["name"], one["task"], _defined(one["metrics"]), one["positive"] or "")
+                for one in facts["targets"]
+            ],
+            aggregator=label or self.aggregator,
+            encoder=self.recipe.encoder or "unknown",
+            licence=self.recipe.licence or "",
+            feature_set=self.features,
+            cohort_digest=self.cohort.digest,
+            settings={
+                **facts["trainer"],
+                **self.settings,
+                "folds": len(facts["folds"]),
+                "seed": facts["seed"],
+                **{name: facts[name] for name in (*choices, *Statements._fields) if facts.get(name)},
+            },
+            packages={plugin["package"]: plugin["version"]}
+            if plugin["version"] and plugin["package"] != "histovault"
+            else {},
+            parent=facts["init"] or "",
+            cautions=facts["cautions"],
+        )
+
     def check_recipe(self, recipe: Recipe) -> None:
         """Refuse features that were made in another way."""
         if differences := self.recipe.differences(recipe):
@@ -169,6 +200,23 @@ class SavedModel:
                 f"The model needs the aggregator plugin '{self.aggregator}' of {package} {version}".rstrip()
                 + f", which is not loaded. {remedy}."
             ) from None
+
+    def check_unprobed(self, store: FeatureStore) -> None:
+        """Hold another package's model of release 0.1, which stored no probe, to its out-of-fold scores."""
+        probed = any(self.folder.glob("*.probe")) or self.facts["plugin"]["package"] == "histovault"
+        if probed or self.features not in store:
+            return
+        stored, tested = store.open(self.features), self.predictions["fold"] == self.facts["folds"][0]
+        slides = self.slides[self.slides["patient"].isin(tested.index[tested][:CHECKED_PATIENTS])]
+        records = stored.records(slides["slide"])
+        now = [records[slide].features_digest if slide in records else None for slide in slides["slide"]]
+        unchanged = slides[(slides["digest"] == now).groupby(slides["patient"]).transform("all")]
+        if bags := unchanged.groupby("patient")["slide"].agg(list).to_dict():
+            first = replace(self._ensemble, models=self.prepare()[:1])
+            found = first.score_stored(stored, bags, self.cohort.table)[list(self.score_columns)]
+            first.models[0].check_repeats(
+                found.to_numpy(), self.predictions.loc[found.index, found.columns].to_numpy()
+            )
 
     def prepare(self) -> list[FoldModel]:
         """Import torch and load the fold models, once."""
@@ -226,3 +274,7 @@ class SavedModel:
     @cached_property
     def _pretraining(self) -> dict[str, list[str]]:
         return json.loads((self.folder / "pretraining.json").read_text(encoding="utf-8"))
+
+
+def _defined(metrics: Mapping[str, float | None]) -> dict[str, float]:
+    return {name: np.nan if value is None else value for name, value in metrics.items()}

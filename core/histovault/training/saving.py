@@ -18,10 +18,9 @@ from histovault.training.fitting import FoldResult
 from histovault.training.metrics import fold_metrics
 from histovault.training.planning import Plan
 from histovault.training.request import TrainOptions, several
-from histovault.training.saved import FORMAT, SavedModel
+from histovault.training.saved import FORMAT
 from histovault.training.study import Study
 from histovault.training.targets import known
-from histovault_registry.records import ModelFacts, TargetFacts
 
 ROLE_NAMES = np.array([None, "train", "val", "test"])
 
@@ -56,38 +55,6 @@ def write_model(
     }
     for name, document in (("pretraining", pretraining), ("model", _facts(plan, folds, options, origin))):
         (folder / f"{name}.json").write_text(json.dumps(document, indent=1, default=str), encoding="utf-8")
-
-
-def registry_facts(saved: SavedModel, label: str) -> ModelFacts:
-    """What can be asked about the version without opening it."""
-    facts, plugin = saved.facts, saved.facts["plugin"]
-    choices = ("seed", "fold_scheme", "hold_out", "where", "stratum", "adjust_for")
-    return ModelFacts(
-        targets=[
-            TargetFacts(one["name"], one["task"], _defined(one["metrics"]), one["positive"] or "")
-            for one in facts["targets"]
-        ],
-        aggregator=label,
-        encoder=saved.recipe.encoder or "unknown",
-        licence=saved.recipe.licence or "",
-        feature_set=saved.features,
-        cohort_digest=saved.cohort.digest,
-        settings={
-            **facts["trainer"],
-            **saved.settings,
-            "folds": len(facts["folds"]),
-            **{name: facts[name] for name in choices if facts[name] not in (None, "", [])},
-        },
-        packages={plugin["package"]: plugin["version"]}
-        if plugin["version"] and plugin["package"] != "histovault"
-        else {},
-        parent=facts["init"] or "",
-        cautions=facts["cautions"],
-    )
-
-
-def _defined(metrics: Mapping[str, float | None]) -> dict[str, float]:
-    return {name: math.nan if value is None else value for name, value in metrics.items()}
 
 
 def _predictions(study: Study, folds: Sequence[FoldResult]) -> pd.DataFrame:
@@ -140,6 +107,9 @@ def _facts(plan: Plan, folds: Sequence[FoldResult], options: TrainOptions, origi
         "where": options.where,
         "stratum": plan.stratum,
         "adjust_for": several(options.adjust_for),
+        "site_column": options.site_column,
+        "single_site": options.single_site,
+        "one_slide_per_patient": options.one_slide_per_patient,
         "init": learner.start and learner.start.name,
         "pretraining_overlap": len({patient for patients in overlaps.values() for patient in patients}),
         "cautions": [

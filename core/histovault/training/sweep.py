@@ -13,14 +13,16 @@ from typing import TYPE_CHECKING
 
 import xxhash
 
+from histovault.errors import InputError
 from histovault.plugin.catalogue import UNPACKAGED, Catalogue, Origin
 from histovault.training.bags import BagSource
 from histovault.training.fitting import FoldResult
+from histovault.training.fold_model import FoldModel
 from histovault.training.journal import Journal, open_journal
 from histovault.training.planning import Plan
 from histovault.training.request import TrainOptions
 from histovault.training.saved import SavedModel
-from histovault.training.saving import registry_facts, write_model
+from histovault.training.saving import write_model
 from histovault.training.scheduling import FoldTask, check_devices, read_features, run_here, run_on_cluster
 from histovault.training.study import contents
 
@@ -54,6 +56,7 @@ class Sweep:
 
     def run(self, journal: Journal, scheduler: str | Client | None) -> list[str]:
         """Do what the journal lacks. Returns each model as `NAME@VERSION`."""
+        self._forget_changed(journal)
         todo = [
             (model, fold)
             for model, plan in enumerate(self.plans)
@@ -85,6 +88,21 @@ class Sweep:
                     run_on_cluster(tasks, client, finished)
         return [f"{plan.name}@{journal.version(model)}" for model, plan in enumerate(self.plans)]
 
+    def _forget_changed(self, journal: Journal) -> None:
+        """Drop the finished work of a model whose plugin no longer gives what it gave then."""
+        for model, plan in enumerate(self.plans):
+            done = [fold for fold in range(len(plan.study.splits.names)) if journal.has_fold(model, fold)]
+            try:
+                for fold in done:
+                    FoldModel.from_files(plan.job.design, journal.fold(model, fold).files, "cpu")
+            except InputError:
+                logger.warning(
+                    "'%s' has changed since the interrupted run, so %s starts anew.",
+                    plan.learner.label,
+                    plan.name,
+                )
+                journal.forget(model)
+
     def _sources(self, plans: Sequence[Plan], client: Client | None) -> dict[str, BagSource]:
         sources = {}
         sets = {plan.learner.feature_set.name: plan.learner.feature_set for plan in plans}
@@ -114,7 +132,7 @@ class Sweep:
         with tempfile.TemporaryDirectory() as scratch:
             results = [journal.fold(model, fold) for fold in folds]
             write_model(Path(scratch), plan, results, self.options, self._origin(plan))
-            facts = registry_facts(SavedModel.load(scratch, self.catalogue), plan.learner.label)
+            facts = SavedModel.load(scratch, self.catalogue).registry_facts(plan.learner.label)
             patients = dict(zip(plan.study.patients, map(list, plan.study.slides), strict=True))
             version = self.registry.register(plan.name, Path(scratch), facts, patients=patients)
         journal.add_version(model, version.number)

@@ -4,13 +4,15 @@ from collections.abc import Sequence
 
 import pandas as pd
 
-from histovault.query import field_values, select
+from histovault.query import evaluate, field_values, select
+from histovault_registry.gate import Condition, Outcome
 from histovault_registry.tables import ModelTable
-from histovault_registry.verdict import Verdict
+from histovault_registry.verdict import SIGNALS, Verdict
 from histovault_registry.version import Version
 
-VERDICT_RANKS = {str(verdict): rank for rank, verdict in enumerate(Verdict)}
-CHOICES = {"verdict": list(VERDICT_RANKS), "task": ["binary", "multiclass", "survival"]}
+RANKED = {"verdict": list(map(str, Verdict)), "signal": list(SIGNALS)}
+"""The fields that sort from best to worst."""
+CHOICES = {**RANKED, "task": ["binary", "multiclass", "survival"]}
 
 
 def list_versions(
@@ -32,7 +34,34 @@ def list_versions(
     for key in map(str.strip, reversed(keys)):
         name = key.removeprefix("-").replace("`", "")
         values = field_values(rows, name, extra)
-        if name.casefold().startswith("verdict"):
-            values = values.map(VERDICT_RANKS)
+        if ranked := RANKED.get(name.casefold().partition(".")[0]):
+            values = values.map({word: rank for rank, word in enumerate(ranked)})
         order = values[order].sort_values(ascending=not key.startswith("-"), kind="stable").index
     return rows.assign(**used).loc[order].reset_index(drop=True)
+
+
+def policy_outcomes(expression: str, versions: Sequence[Version]) -> list[Outcome]:
+    """Whether each target of each version meets an expression, and what it has for each of its tests."""
+    table = ModelTable(versions, strict=False)
+    met, clauses = evaluate(table.rows, expression, table.extra_field, CHOICES)
+    return [
+        Outcome(
+            target,
+            bool(met.iloc[row]),
+            [
+                Condition(
+                    clause.text,
+                    bool(clause.truth.fillna(False).iloc[row]),
+                    {name: _in_words(values.iloc[row]) for name, values in clause.fields.items()},
+                )
+                for clause in clauses
+            ],
+        )
+        for row, target in enumerate(table.rows["target"])
+    ]
+
+
+def _in_words(value: object) -> str:
+    if isinstance(value, list):
+        return ", ".join(value) or "empty"
+    return "missing" if pd.isna(value) else f"{value:.3f}" if isinstance(value, float) else str(value)

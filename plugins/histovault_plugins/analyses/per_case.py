@@ -1,5 +1,7 @@
 """The analyses of one target by one variable."""
 
+import math
+
 import numpy as np
 
 from histovault import stats
@@ -7,17 +9,32 @@ from histovault.plugin import Case, Evidence
 from histovault.stats import resampling
 from histovault.stats.baseline import baseline_scores
 from histovault.stats.calibration import group_calibration
-from histovault.stats.dependence import level_test, score_shift, trend_test
+from histovault.stats.dependence import (
+    held_out_test,
+    level_offsets,
+    level_test,
+    score_shift,
+    trend_test,
+    without_fold_priors,
+)
 from histovault.stats.power import patients_needed, smallest_drop
 from histovault.stats.ranking import GroupRanking, paired_difference
 from histovault.stats.survival import expected_events
-from histovault.stats.testing import crossed
+from histovault.stats.testing import ChiSquare, crossed
 
 BASELINE_FOLDS = 4
+MAX_PERMUTATIONS = 20_000_000
 
 
 def _within(case: Case, groups: np.ndarray | None) -> GroupRanking:
     return stats.rank_within(case.scores, case.labels, groups, case.times)
+
+
+def _comparable_scores(case: Case) -> np.ndarray:
+    """Scores that can be compared between levels, though each level had a model of its own."""
+    if case.held_out and case.folds is not None and case.times is None:
+        return without_fold_priors(case.scores, case.labels, case.folds, case.probabilities)
+    return case.scores
 
 
 def strata(case: Case) -> Evidence:
@@ -27,17 +44,37 @@ def strata(case: Case) -> Evidence:
     positives = np.bincount(case.levels, case.labels)
     others = ranking.sizes - positives if case.times is None else ranking.sizes
     too_small = (np.minimum(positives, others) < case.audit.smallest_class) | (ranking.pairs == 0)
-    draws = {"permutations": case.audit.permutations, "seed": case.audit.seed}
-    p, p_published = (
-        resampling.permutation_test(case.scores, case.labels, case.levels, blocks, case.times, **draws)
-        for blocks in (case.blocks, None)
+    scores, audit = _comparable_scores(case), case.audit
+
+    def test(levels: np.ndarray, blocks: np.ndarray | None, permutations: int) -> np.ndarray:
+        return resampling.permutation_test(
+            scores, case.labels, levels, blocks, case.times, permutations=permutations, seed=audit.seed
+        )
+
+    drawn = audit.permutations
+    p, p_published = test(case.levels, case.blocks, drawn), test(case.levels, None, drawn)
+    # Among hundreds of strata, the usual shuffles are too few to give a p-value that survives correction.
+    weak = ~too_small & (
+        ranking.value <= np.fmax(_within(case, None).value, ranking.average()) - audit.stratum_drop
     )
-    worst = np.where(too_small, np.inf, ranking.value).argmin()
+    needed = min(math.ceil(10 / case.least_p), MAX_PERMUTATIONS)
+    while drawn < needed and len(unsettled := np.flatnonzero(weak & (p > case.least_p) & (p < 20 / drawn))):
+        drawn = min(10 * drawn, needed)
+        apart = np.where(np.isin(case.levels, unsettled), case.levels, len(p))
+        p[unsettled] = test(apart, case.blocks, drawn)[unsettled]
+
+    def lowest(among: np.ndarray) -> tuple[str | None, float]:
+        at = np.where(among, ranking.value, np.inf).argmin()
+        return (case.level_names[at], ranking.value[at]) if among.any() else (None, np.nan)
+
+    worst, small = lowest(~too_small), lowest(too_small & (ranking.pairs > 0))
     return Evidence(
         values={
-            "worst_stratum": None if too_small.all() else case.level_names[worst],
-            "worst_auroc": np.nan if too_small.all() else ranking.value[worst],
+            "worst_stratum": worst[0],
+            "worst_auroc": worst[1],
             "unjudged_strata": too_small.sum(),
+            "worst_unjudged": small[0],
+            "worst_unjudged_auroc": small[1],
         },
         strata={
             "auroc": ranking.value,
@@ -51,28 +88,46 @@ def strata(case: Case) -> Evidence:
 
 
 def dependence(case: Case) -> Evidence:
-    """Whether the scores tell anything about the variable once the label is known, and how much."""
-    if case.numbers is None:
-        test = level_test(case.scores, case.levels, case.blocks)
-    else:
-        test = trend_test(case.scores, case.numbers, case.blocks)
+    """Whether the scores lean on the variable once the label is known, and how much."""
+    scores, folds = _comparable_scores(case), case.folds if case.within_folds else None
+
+    def test(blocks: np.ndarray) -> ChiSquare:
+        if case.numbers is not None:
+            return trend_test(scores, case.numbers, blocks)
+        if case.held_out and case.folds is not None:
+            return held_out_test(scores, case.levels, blocks, case.folds)
+        return level_test(scores, case.levels, blocks)
+
+    p, offsets = test(case.blocks).p, level_offsets(scores, case.levels, case.blocks)
+    values = {"p": p, "p_within": p}
+    if not case.technical:
+        # Two causes of one label offset each other within it, though neither knows of the other.
+        everyone = np.zeros_like(case.blocks) if folds is None else folds
+        plain = test(everyone)
+        one_sided = plain.p / 2 if plain.freedom == 1 else plain.p
+        agree = offsets @ level_offsets(scores, case.levels, everyone) > 0
+        values["p"] = np.maximum(p, one_sided if agree else 1.0)
     # For survival, the two classes are those who did worse than the cohort's hazard expects, and the rest.
     worse = case.labels if case.times is None else case.labels > expected_events(case.labels, case.times)
-    shift = score_shift(
-        case.scores, worse, case.levels, case.blocks, case.folds if case.within_folds else None
+    return Evidence(
+        values={
+            **values,
+            "shift": score_shift(scores, worse, case.levels, case.blocks, folds),
+            "scores_highest": case.level_names[offsets.argmax()],
+            "scores_lowest": case.level_names[offsets.argmin()],
+        }
     )
-    return Evidence(values={"p": test.p, "shift": shift})
 
 
 def adjusted(case: Case) -> Evidence:
     """The AUROC that remains within strata, and the gap to the pooled one."""
-    groupings = [None, case.levels]
+    scores, groupings = _comparable_scores(case), [None, case.levels]
     if case.within_folds and case.folds is not None:
         groupings += [case.folds, crossed(case.folds, case.levels)]
-    rankings = [_within(case, groups) for groups in groupings]
+    rankings = [stats.rank_within(scores, case.labels, groups, case.times) for groups in groupings]
     values = [ranking.average() for ranking in rankings]
     draws = resampling.bootstrap(
-        [(case.scores, groups) for groups in groupings],
+        [(scores, groups) for groups in groupings],
         case.labels,
         case.times,
         resamples=case.audit.resamples,
@@ -109,6 +164,7 @@ def baseline(case: Case) -> Evidence | None:
     if (
         folds is None
         or model is None
+        or case.held_out
         or folds.max() == 0
         or model.sizes[model.pairs > 0].sum() < len(folds) / 2
     ):
@@ -117,6 +173,9 @@ def baseline(case: Case) -> Evidence | None:
         model = _within(case, folds)
     scores = baseline_scores(case.labels, case.levels, folds, case.times)
     alone = stats.rank_within(scores, case.labels, folds, case.times)
+    if not alone.value[alone.pairs > 0].sum() >= (alone.pairs > 0).sum() / 2:
+        # Below chance is the noise of the folds, and beating that is no gain.
+        alone = stats.rank_within(np.zeros(len(scores)), case.labels, folds, case.times)
     gain = paired_difference(model, alone, folds)
     return Evidence(
         values={

@@ -9,16 +9,53 @@ from histovault.plugin import Evidence, Target
 from histovault.stats.association import independence_test
 from histovault.stats.calibration import group_calibration, is_probability
 from histovault.stats.classes import confusion_matrix, per_class, top_k_accuracy
+from histovault.stats.joint import Terms, joint_test
 from histovault.stats.prognosis import prognosis_tables
+from histovault.stats.ranking import macro_interval
 from histovault.stats.roles import column_for
+
+SIGNAL_ALPHA = 0.025
+"""One-sided, like the lower end of a 95% interval. It is no setting, so `independent` has one meaning."""
+
+
+def signal(target: Target) -> Evidence:
+    """Whether the scores tell of the label beyond all the variables together."""
+    scores, labels = target.scores, target.labels
+    if target.task == "multiclass":
+        pooled, present = macro_interval(scores, labels), np.unique(labels)
+        scores, labels = scores[:, present], labels[:, None] == present
+    else:
+        pooled = stats.auroc_interval(scores, labels, target.times)
+        scores, labels = scores[:, None], labels[:, None]
+    numbers = [variable.values for variable in target.variables if variable.values is not None]
+    terms = Terms.of([variable.levels for variable in target.variables], numbers, len(scores))
+    test = joint_test(scores, labels, terms, target.times)
+    word = "none" if not pooled.low > 0.5 else "independent" if test.p < SIGNAL_ALPHA else "unproven"
+    return Evidence(
+        values={
+            "signal": word,
+            "joint_auroc": test.joint,
+            "p_joint": test.p,
+            "known_auroc": test.known,
+            "combined_auroc": test.combined,
+        }
+    )
 
 
 def performance(target: Target) -> Evidence | None:
     """What is usually reported for the task, beside the AUROC."""
     scores, labels = target.scores, target.labels
     if target.times is not None:
+        named = {
+            one.name: pd.Series(
+                np.array([*one.level_names, None])[one.levels] if one.numbers is None else one.numbers,
+                target.covariates.index,
+            )
+            for one in target.variables
+            if one.named
+        }
         return Evidence(
-            tables=prognosis_tables(scores, labels, target.times, target.folds, target.covariates)
+            tables=prognosis_tables(scores, labels, target.times, target.folds, target.covariates, named)
         )
     if target.task == "multiclass":
         classes = per_class(scores, labels, target.classes)
