@@ -117,7 +117,9 @@ def describe(audit: Audit, finding: Finding) -> str:
     text = f"{subject} by {finding.by}{place} is {finding.verdict}"
     if not isnan(finding.adjusted_auroc):
         text += f": {finding.auroc:.3f} overall, {finding.adjusted_auroc:.3f} within its levels"
-    if finding.verdict == Verdict.CONFOUNDED and finding.worst_stratum < finding.adjusted_auroc:
+    if finding.verdict == Verdict.CONFOUNDED and finding.worst_stratum < min(
+        finding.adjusted_auroc, finding.auroc
+    ):
         worst = f"where it is {finding.worst_level}" if finding.worst_level else "in the worst"
         text += f", {finding.worst_stratum:.3f} {worst}"
     explained = (

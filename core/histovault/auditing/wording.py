@@ -161,12 +161,13 @@ def signal_sentence(joint: Row, task: str) -> str:
     if not variables or joint["signal"] == "none":
         return answer
     named = listing(variables) if len(variables) <= 5 else f"all {len(variables)} variables"
+    digits = 3 if abs(joint["combined_auroc"] - joint["known_auroc"]) < 0.02 else 2
     if isnan(joint["joint_auroc"]):
         return f"{answer} Hardly any patients who are alike in {named} differ in {joint['target']}."
     return (
         f"{answer} Between patients who are alike in {named}, the {metric} is {joint['joint_auroc']:.2f}. "
         f"Without the image, {'they give' if len(variables) > 1 else 'that gives'} "
-        f"{joint['known_auroc']:.2f}, and with it {joint['combined_auroc']:.2f}."
+        f"{joint['known_auroc']:.{digits}f}, and with it {joint['combined_auroc']:.{digits}f}."
     )
 
 
@@ -182,9 +183,9 @@ def weakest_sentence(lines: list[Line], task: str) -> str:
     if not judged:
         return ""
     weakest = min(judged, key=lambda stratum: stratum["auroc"])
-    about = f", for the class {weakest['class']}" if task == "multiclass" else ""
+    level = weakest["level"] + (f", for the class {weakest['class']}" if task == "multiclass" else "")
     return (
-        f"The weakest subgroup that is large enough to judge is {weakest['by']} = {weakest['level']}{about}: "
+        f"The weakest subgroup that is large enough to judge is where {weakest['by']} is {level}: "
         f"{weakest['auroc']:.2f}{_interval(weakest)} in {weakest['n']:,} patients."
     )
 

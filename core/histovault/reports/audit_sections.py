@@ -71,7 +71,7 @@ class Chapter:
         self.joint = result.joint[result.joint["target"] == self.name].to_dict("records")[0]
         self.signal = wording.signal_sentence(self.joint, target.task)
         self.weakest = wording.weakest_sentence(self.lines, target.task)
-        clear = [line.name for line in self.lines if line.verdict == "clear"]
+        clear = [line.by for line in self.lines if line.verdict == "clear"]
         self.clear = listing([*clear, *self.coverage.screened], 40)
         self.by_class = target.task == "multiclass"
         self.probabilities = not isnan(self.metrics.get("brier", np.nan))
@@ -244,6 +244,9 @@ class Chapter:
 
     def interval(self, row: Row, value: str, ends: str) -> str:
         """A finding's value with its interval."""
+        if value == "gap" and not (row["within_folds"] or row["held_out"]):
+            # The difference of the figures that are shown, so that the sum adds up.
+            row = {**row, "gap": round(row["auroc"], 3) - round(row["adjusted_auroc"], 3)}
         if isnan(row[f"{ends}_low"]):
             return number(row[value], 3)
         return (
