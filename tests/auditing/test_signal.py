@@ -94,15 +94,7 @@ def test_the_three_words_and_the_worst_of_several_targets(cli):
     table.to_csv("scores.csv")
     found = cli("audit", "--predictions", "scores.csv", "--permutations", 200, "--json").json
     assert [row["signal"] for row in found["joint"]] == ["independent", "unproven", "none"]
-    assert list(found["joint"][0]) == [
-        "target",
-        "signal",
-        "variables",
-        "joint_auroc",
-        "p",
-        "known_auroc",
-        "combined_auroc",
-    ]
+    assert " ".join(found["joint"][0]) == "target signal variables joint_auroc p known_auroc combined_auroc"
     assert found["signal"] == hv.read_audit(found["report"]).signal == "none"
     assert hv.read_audit(found["report"]).joint["variables"][0] == found["joint"][0]["variables"]
 
