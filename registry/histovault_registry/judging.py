@@ -18,6 +18,10 @@ LONE_SLIDES = (
     "Its table names no patients, so one patient's slides may lie on both sides of a split. Train it with a "
     "column of patients, or state that each slide is one with --one-slide-per-patient."
 )
+SPELT_TWICE = (
+    "It took one patient's ids, spelt in two ways, for two patients, who may lie on both sides of a split. "
+    "Train it again."
+)
 NOT_STANDARD = (
     "Its training cohort lacks the standard audit. Run `histovault audit` on it with the default settings "
     "and without --by."

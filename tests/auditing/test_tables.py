@@ -12,6 +12,8 @@ import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from scipy.optimize import brentq
+from scipy.special import expit
 
 import histovault as hv
 from support.audits import QUICK, finding, predictions
@@ -138,6 +140,18 @@ def test_a_site_with_a_fold_to_itself_is_compared_with_the_others():
     )
     table.loc[table["site"] == 0, "P_y"] = np.random.default_rng(0).permutation(table["P_y"][::4])
     assert "where site is 0" in finding(audit(table, fold_column="site"), "site")["reason"]
+
+
+def test_a_fold_whose_model_is_steeper_is_no_site_effect():
+    random = np.random.default_rng(0)
+    site, label = np.arange(2000) % 4, random.random(2000) < 0.8
+    logits = np.array([0.3, 0.7, 1, 2])[site] * (1.2 * label + random.normal(size=2000))
+    for fold in range(4):  # each model's intercept gives the share of positives
+        own = logits[site == fold]
+        logits[site == fold] += brentq(lambda shift, own=own: expit(own + shift).mean() - 0.8, -9, 9)
+    table = pd.DataFrame({"patient": range(2000), "y": label, "site": site, "P_y": expit(logits)})
+    row = finding(audit(table, fold_column="site"), "site")
+    assert row["verdict"] == "clear" and row["q"] > 0.2
 
 
 def test_the_prior_that_a_fold_learned_elsewhere_is_no_site_effect():

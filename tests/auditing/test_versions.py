@@ -113,6 +113,7 @@ def test_overlap_with_training_is_refused(world, model):
     changes = [
         ("patient", "p000"),
         ("patient", "P000"),
+        ("patient", "p_000"),
         ("slide", "s000"),
         ("slide", "copy"),
         ("slide", "rescanned"),

@@ -219,6 +219,18 @@ def test_versions_of_release_0_1_are_judged_by_todays_rule(project, tables, drop
     assert project.audit("m", **stated).version_verdict == "clear"
 
 
+def test_a_version_of_release_0_1_with_one_patient_under_two_ids_is_never_clear(project, tables, monkeypatch):
+    table = tables["good"].assign(patient=[f"{'PT' if at % 2 else 'pt'}-{at // 2}" for at in range(240)])
+    with monkeypatch.context() as patch:
+        patch.setattr("histovault.cohort.loading.merge_spellings", lambda tables, source: [])
+        train(project, table, audit=False)
+    assert as_release_0_1(project, "m").verdict == "inconclusive"
+    assert (
+        "spelt in two ways" in str(project.audit("m"))
+        and project.registry.resolve("m").verdict == "inconclusive"
+    )
+
+
 def test_an_external_audit_of_release_0_1_can_have_failed(project, tables):
     train(project, tables["good"])
     assert as_release_0_1(project, "m", tables["unseen"]).verdict == "clear"

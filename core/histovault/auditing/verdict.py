@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from histovault.errors import listing
 from histovault.plugin.analysis import AuditSettings, Variable
 from histovault.stats.roles import role_of
-from histovault_registry.judging import LONE_SLIDES, NO_SITE
+from histovault_registry.judging import LONE_SLIDES, NO_SITE, SPELT_TWICE
 
 if TYPE_CHECKING:
     from histovault.auditing.request import Request
@@ -53,6 +53,8 @@ def missing_evidence(
         missing.append(NO_SITE)
     if subject.registered and subject.cohort.lone_slides and not stated.one_slide_per_patient:
         missing.append(LONE_SLIDES)
+    if subject.registered and subject.cohort.has_spellings:
+        missing.append(SPELT_TWICE)
     if not any(row["decides"] and row["levels"] for row in findings):
         missing.append(NOTHING_TO_TEST)
     return missing

@@ -7,7 +7,8 @@ import json
 import logging
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
 from pathlib import Path
 
 import pandas as pd
@@ -16,7 +17,7 @@ import xxhash
 
 from histovault.cohort.cells import TEXT, arrow_text
 from histovault.cohort.columns import ID_NAMES, SLIDE_NAMES, bare, find_column, matching_columns
-from histovault.cohort.ids import SlideIndex, barcode
+from histovault.cohort.ids import SlideIndex, barcode, patient_key
 from histovault.cohort.tables import text_frame
 from histovault.errors import InputError, listing
 
@@ -66,6 +67,11 @@ class Cohort:
     def sources(self) -> tuple[str, ...]:
         """The path of each of those tables."""
         return self.table.attrs.get("sources", (self.source,))
+
+    @cached_property
+    def has_spellings(self) -> bool:
+        """Whether one patient stands in it under two ids, as release 0.1 allowed."""
+        return len(set(map(patient_key, self.table.index))) < len(self)
 
     def column(self, name: str) -> pd.Series:
         """The column that a user named. It is refused if a patient's rows disagree on it."""
@@ -179,7 +185,8 @@ class Cohort:
             "patients": self.table.index.tolist(),
             "columns": columns,
         }
-        Path(path).write_text(json.dumps({**vars(self), "table": table}), encoding="utf-8")
+        own = {one.name: getattr(self, one.name) for one in fields(self)}
+        Path(path).write_text(json.dumps({**own, "table": table}), encoding="utf-8")
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Cohort:

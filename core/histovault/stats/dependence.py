@@ -6,6 +6,10 @@ from scipy.sparse.csgraph import connected_components
 
 from histovault.stats.testing import ChiSquare, chi_square, count_table, crossed
 
+NEWTON_STEPS = 20
+STEADYING_PATIENTS = 5
+"""A small fold's spread is drawn towards that of all, as if by this many more patients."""
+
 
 def centred(values: np.ndarray, blocks: np.ndarray) -> np.ndarray:
     """The values less their block's mean."""
@@ -71,20 +75,36 @@ def held_out_test(scores: np.ndarray, levels: np.ndarray, blocks: np.ndarray, fo
     return chi_square(statistic, within.freedom + between.freedom)
 
 
-def without_fold_priors(
-    scores: np.ndarray, labels: np.ndarray, folds: np.ndarray, probabilities: bool
+def on_one_scale(
+    scores: np.ndarray, labels: np.ndarray, folds: np.ndarray, probabilities: bool, survival: bool
 ) -> np.ndarray:
-    """Out-of-fold scores, less what the share of positives in each fold's training patients explains.
+    """Out-of-fold scores without what differs between the folds' models, whoever their patients are.
 
-    A model of balanced classes has no such prior, so only as much is taken off as the scores show.
+    That is how steep each model is, and the share of positives that it learned from. What stays is how far a
+    fold's patients lie from the point at which its model expects them.
     """
-    others, positives = len(labels) - np.bincount(folds), labels.sum() - np.bincount(folds, labels)
-    priors = special.logit((positives + 0.5) / (others + 1))[folds]
     logits = special.logit(scores.clip(1e-15, 1 - 1e-15)) if probabilities else scores
-    spread = centred(priors, labels.astype(np.int64))
-    share = np.clip(spread @ logits / (spread @ spread + 1e-12), 0, 1)
-    levelled = logits - share * (priors - priors.mean())
-    return special.expit(levelled) if probabilities else levelled
+    cells, sizes, share = crossed(folds, labels), np.bincount(folds), labels.mean()
+    # As if every fold had the cohort's mix of labels.
+    weights = np.where(labels, share, 1 - share) / np.bincount(cells)[cells]
+    weights /= np.bincount(folds, weights)[folds]
+    means = offsets = np.bincount(folds, weights * logits)
+    # A model's intercept sets the mean of its probabilities, so a steeper one has another mean logit.
+    for _ in range(NEWTON_STEPS * probabilities):
+        chances = special.expit(logits - offsets[folds])
+        slopes = np.bincount(folds, weights * chances * (1 - chances)) + 1e-12
+        offsets = offsets + np.clip((np.bincount(folds, weights * chances) - share) / slopes, -1, 1)
+    if not survival:
+        priors = special.logit((labels.sum() - np.bincount(folds, labels) + 0.5) / (len(labels) - sizes + 1))
+        priors -= np.average(priors, weights=sizes)
+        # A model of balanced classes has no such prior, so only as much is taken off as the scores show.
+        offsets = offsets - priors * np.clip((sizes * priors) @ offsets / (sizes @ priors**2 + 1e-12), 0, 1)
+    squares = centred(logits, cells) ** 2
+    variances = (np.bincount(folds, squares) + STEADYING_PATIENTS * squares.mean()) / (
+        sizes + STEADYING_PATIENTS
+    )
+    offsets = offsets - np.average(offsets, weights=sizes)
+    return (logits - (means - offsets)[folds]) / np.sqrt(np.where(variances > 0, variances, 1))[folds]
 
 
 def level_offsets(scores: np.ndarray, levels: np.ndarray, blocks: np.ndarray) -> np.ndarray:

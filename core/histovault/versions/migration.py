@@ -57,6 +57,8 @@ def _is_complete(version: Version, record: AuditRecord, rows: list[dict[str, Any
         cohort = with_tcga_site(Cohort.load(fetch(version.run_id, "model/data/cohort.json")))
     except (OSError, ValueError, KeyError):
         return False
+    if cohort.lone_slides or cohort.has_spellings:
+        return False
     model = _document(fetch(version.run_id, "model/data/model.json"))
     labels = {target[key] for target in model.get("targets", ()) for key in ("name", "time", "event")}
     variables = [one for one in find_candidates(cohort.table).variables if not is_outcome(one.name)]
@@ -66,7 +68,7 @@ def _is_complete(version: Version, record: AuditRecord, rows: list[dict[str, Any
         for f in record.findings
         if not (f.same_as and role_of(f.by) in TECHNICAL)
     }
-    return not cohort.lone_slides and all(
+    return all(
         any(
             judged.get((target.name, site), 0) >= MIN_KNOWN_SITES_SHARE * record.patients
             for site in record.sites

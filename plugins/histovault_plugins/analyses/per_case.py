@@ -13,9 +13,9 @@ from histovault.stats.dependence import (
     held_out_test,
     level_offsets,
     level_test,
+    on_one_scale,
     score_shift,
     trend_test,
-    without_fold_priors,
 )
 from histovault.stats.power import patients_needed, smallest_drop
 from histovault.stats.ranking import GroupRanking, paired_difference
@@ -32,8 +32,8 @@ def _within(case: Case, groups: np.ndarray | None) -> GroupRanking:
 
 def _comparable_scores(case: Case) -> np.ndarray:
     """Scores that can be compared between levels, though each level had a model of its own."""
-    if case.held_out and case.folds is not None and case.times is None:
-        return without_fold_priors(case.scores, case.labels, case.folds, case.probabilities)
+    if case.held_out and case.folds is not None:
+        return on_one_scale(case.scores, case.labels, case.folds, case.probabilities, case.times is not None)
     return case.scores
 
 
