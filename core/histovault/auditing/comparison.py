@@ -9,6 +9,7 @@ import pandas as pd
 from histovault import stats
 from histovault.auditing.cases import against_the_rest
 from histovault.auditing.subject import Subject
+from histovault.cohort.ids import patient_key
 from histovault.errors import InputError, listing
 from histovault.plugin.analysis import Target
 from histovault.stats.resampling import paired_bootstrap
@@ -103,7 +104,7 @@ def pair_up(first: Subject, second: Subject) -> list[Pairing]:
 
 
 def _paired(one: Target, other: Target) -> list[Pairing]:
-    places = other.covariates.index.get_indexer(one.covariates.index)
+    places = other.covariates.index.map(patient_key).get_indexer(one.covariates.index.map(patient_key))
     own, theirs = np.flatnonzero(places >= 0), places[places >= 0]
     if not len(own):
         raise InputError(f"No patient has '{one.name}' and a score in both tables. Check their patient ids.")

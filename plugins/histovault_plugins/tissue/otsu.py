@@ -19,7 +19,7 @@ MAX_GLASS_GRAIN = 0.8
 MIN_GLASS_PIXELS = 20
 # Otsu splits any histogram, also that of a blank slide or of one that is all tissue. These bounds keep
 # the threshold between glass and the palest stain.
-SATURATION_THRESHOLDS = (0.03, 0.07)
+SATURATION_THRESHOLDS = (0.03, 0.06)
 # A grey or faint stain shows by its grain and its shade: this share of the slide's usual, in grey levels.
 SHADE_SHARE = 0.4
 SHADE_THRESHOLDS = (3, 18)
