@@ -52,6 +52,17 @@ def large_audit(patients: int) -> tuple[float, float]:
     return best_seconds(lambda: hv.audit(table, "y", "P_y"), 1), peak_gigabytes()
 
 
+def correlated_labels(count: int, patients: int = 500) -> pd.DataFrame:
+    """Labels that three hidden factors tie together, each with scores that lean on those factors."""
+    random = np.random.default_rng(0)
+    hidden = random.normal(size=(patients, 3)) @ random.uniform(0.5, 1.2, (3, count))
+    hidden += random.normal(size=hidden.shape)
+    scores = 1 / (1 + np.exp(-(hidden + 1.5 * random.normal(size=hidden.shape)) / 2))
+    labels = pd.DataFrame((hidden > random.uniform(0, 1.5, count)) * 1).add_prefix("gene")
+    table = labels.join(pd.DataFrame(scores).add_prefix("P_gene"))
+    return table.assign(site=random.integers(12, size=patients)).rename_axis("patient")
+
+
 def peak_gigabytes() -> float:
     """This process's own peak. `getrusage` would count that of its parent too."""
     status = Path("/proc/self/status").read_text().partition("VmHWM:")[2]
@@ -76,7 +87,7 @@ def run(scratch: Path) -> Iterator[Row]:
 
     ours_s = best_seconds(lambda: hv.audit(table, "ER", "P_ER", CONFOUNDERS), 5)
     yield Row(
-        "A whole audit of one target by ten confounders",
+        "A whole audit of one target by ten confounders, with its signal",
         f"{ours_s:.2f} s",
         f"published loop, one test of each: {sum(loops_s):.0f} s",
         sum(loops_s) / ours_s,
@@ -89,7 +100,14 @@ def run(scratch: Path) -> Iterator[Row]:
         ),
         1,
     )
-    yield Row("All 16 targets of TCGA-BRCA, by automatic confounders, with the report", f"{ours_s:.1f} s")
+    yield Row("All 16 targets of TCGA-BRCA, by every column, with the report", f"{ours_s:.1f} s")
+
+    count = 30 if QUICK else 200
+    table = correlated_labels(count)
+    ours_s = best_seconds(lambda: hv.audit(table, report=scratch / "labels"), 1)
+    yield Row(
+        f"{count} correlated labels and their scores in 500 patients, with the report", f"{ours_s:.0f} s"
+    )
 
     for patients in (1_000,) if QUICK else (10_000, 100_000):
         with ProcessPoolExecutor(1, get_context("spawn")) as fresh:

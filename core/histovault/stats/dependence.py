@@ -88,7 +88,7 @@ def on_one_scale(
     # As if every fold had the cohort's mix of labels.
     weights = np.where(labels, share, 1 - share) / np.bincount(cells)[cells]
     weights /= np.bincount(folds, weights)[folds]
-    means = offsets = np.bincount(folds, weights * logits)
+    means = offsets = np.bincount(folds, weights * logits).astype(float)
     # A model's intercept sets the mean of its probabilities, so a steeper one has another mean logit.
     for _ in range(NEWTON_STEPS * probabilities):
         chances = special.expit(logits - offsets[folds])
