@@ -67,17 +67,20 @@ def select(
         extra: Gives the values of a field that is no column, or `None` if there is no such field.
         choices: All the values that a field can have, so that a misspelt one is refused.
     """
-    return evaluate(table, expression, extra, choices)[0]
+    return evaluate(table, expression, extra, choices, "--where")[0]
 
 
 def evaluate(
-    table: pd.DataFrame, expression: str, extra: Extra | None = None, choices: Choices | None = None
+    table: pd.DataFrame, expression: str, extra: Extra | None, choices: Choices | None, option: str
 ) -> tuple[pd.Series, list[Clause]]:
-    """As `select`, and with each of the expression's tests by itself."""
-    if len(expression) > MOST_CHARACTERS:
-        raise InputError(f"The expression is longer than {MOST_CHARACTERS:,} characters. Shorten it.")
-    parser = _Parser(table, expression, extra, choices or {})
-    return parser.whole().fillna(False).astype(bool).set_axis(table.index), parser.clauses
+    """As `select`, and with each test by itself. Messages name the `option` that gave the expression."""
+    try:
+        if len(expression) > MOST_CHARACTERS:
+            raise InputError(f"the expression is longer than {MOST_CHARACTERS:,} characters. Shorten it.")
+        parser = _Parser(table, expression, extra, choices or {})
+        return parser.whole().fillna(False).astype(bool).set_axis(table.index), parser.clauses
+    except InputError as error:
+        raise InputError(f"In {option}: {error}") from None
 
 
 def field_values(table: pd.DataFrame, name: str, extra: Extra | None = None) -> pd.Series:
@@ -150,7 +153,7 @@ class _Parser:
     def brackets(self) -> pd.Series:
         self.depth += 1
         if self.depth > MOST_NESTING:
-            raise InputError(f"The expression nests more than {MOST_NESTING} brackets. Simplify it.")
+            raise InputError(f"the expression nests more than {MOST_NESTING} brackets. Simplify it.")
         result = self.either()
         self.expect(")", "')'")
         self.depth -= 1
@@ -181,9 +184,7 @@ class _Parser:
         if not opening:
             right = self.operand()
             if not (isinstance(right, pd.Series) and (right.empty or _holds_lists(right))):
-                raise InputError(
-                    "In the expression, 'in' takes a list in brackets, as in: site in ('A1', 'B2')."
-                )
+                raise InputError("'in' takes a list in brackets, as in: site in ('A1', 'B2').")
             return self.compare(left, "==", right)
         closing = ")" if opening.kind == "(" else "]"
         choices = [self.operand(after_sign=True)]
@@ -202,9 +203,7 @@ class _Parser:
             return ~self.compare(left, "==", right)
         fields = [side for side in (left, right) if isinstance(side, pd.Series)]
         if not fields or sum(map(_holds_lists, fields)) + len(fields) > 2:
-            raise InputError(
-                f"In the expression, '{sign}' needs a field on one side and a value on the other."
-            )
+            raise InputError(f"'{sign}' needs a field on one side and a value on the other.")
         self.check_spelling(fields[0], [left, right])
         ordering = sign not in ("=", "==")
         sides = [_items(side) if isinstance(side, pd.Series) else side for side in (left, right)]
@@ -261,7 +260,7 @@ class _Parser:
         rest = self.expression[self.tokens[-1].start :]
         place = f"at {rest[:40]!r}" if rest else "at its end"
         return InputError(
-            f"The expression cannot be read {place}: expected {expected}. "
+            f"the expression cannot be read {place}: expected {expected}. "
             "Put text in quotes and an odd field name in backticks, as in: `ER+` == 'yes' and age > 50."
         )
 
@@ -307,7 +306,7 @@ def _numbers(side: Operand, strict: bool) -> Any:
         return side
     if isinstance(side, str):
         if not _reads_as_numbers(side):
-            raise InputError(f"In the expression, '{side}' is compared with numbers. Give a number.")
+            raise InputError(f"'{side}' is compared with numbers. Give a number.")
         return float(side)
     if _is_numeric(side):
         return side.astype("Float64").mask(side.isna())
@@ -316,7 +315,7 @@ def _numbers(side: Operand, strict: bool) -> Any:
     words = numbers.isna() & texts.notna()
     if words.any() and (strict or words.sum() == texts.notna().sum()):
         raise InputError(
-            f"In the expression, '{side.name}' is used as a number, but holds '{side[words].iloc[0]}'. "
+            f"'{side.name}' is used as a number, but holds '{side[words].iloc[0]}'. "
             f"Compare it with text, as in: `{side.name}` in ('{side[words].iloc[0]}', ...)."
         )
     return numbers.mask(words, float("inf")).astype("Float64")

@@ -38,39 +38,46 @@ def shown_tags(version: Version) -> dict[str, str]:
 
 def shown_digest(version: Version) -> str:
     """Tells whether the pages are up to date, without asking MLflow."""
-    return hashlib.sha256(repr((shown_tags(version), _description(version, ""))).encode()).hexdigest()
+    return hashlib.sha256(repr((shown_tags(version), description(version, ""))).encode()).hexdigest()
 
 
-def show(client: MlflowClient, version: Version, latest: bool) -> None:
-    """Bring the pages of a version, of its run and, if it is the `latest`, of its model up to date."""
+def show(client: MlflowClient, version: Version) -> None:
+    """Bring the pages of a version and of its run up to date."""
     name, number = names.to_mlflow(version.name), str(version.number)
-    tags, found = shown_tags(version), client.get_model_version(name, number)
-    for key, value in _changes(tags, found.tags).items():
+    found = client.get_model_version(name, number)
+    for key, value in _changes(shown_tags(version), found.tags).items():
         if value:
             client.set_model_version_tag(name, number, key, value)
         else:
             client.delete_model_version_tag(name, number, key)
-    for key, value in _changes(tags, client.get_registered_model(name).tags).items() if latest else ():
+    run = client.get_run(version.run_id)
+    if run.info.lifecycle_stage == "active":
+        wanted = {"verdict": shown_tags(version)["verdict"], "signal": version.signal or ""}
+        for key, value in _changes(wanted, run.data.tags).items():
+            client.set_tag(version.run_id, key, value)
+    theirs = _EARLIER_LINK.sub("", (found.description or "").rpartition(FOOTER)[2]).strip()
+    text = f"{description(version, run.info.experiment_id)}\n\n{theirs}".rstrip()
+    if text != found.description and len(text) <= MAX_CHARACTERS:
+        client.update_model_version(name, number, text)
+    client.set_model_version_tag(name, number, SHOWN, shown_digest(version))
+
+
+def show_as_latest(client: MlflowClient, version: Version) -> None:
+    """Give a model, in the list of all models, the tags of its latest version."""
+    name = names.to_mlflow(version.name)
+    for key, value in _changes(shown_tags(version), client.get_registered_model(name).tags).items():
         if value:
             client.set_registered_model_tag(name, key, value)
         else:
             client.delete_registered_model_tag(name, key)
-    run = client.get_run(version.run_id)
-    if run.info.lifecycle_stage == "active":
-        for key, value in _changes({key: tags[key] for key in ("verdict", "signal")}, run.data.tags).items():
-            client.set_tag(version.run_id, key, value)
-    theirs = _EARLIER_LINK.sub("", (found.description or "").rpartition(FOOTER)[2]).strip()
-    text = f"{_description(version, run.info.experiment_id)}\n\n{theirs}".rstrip()
-    if text != found.description and len(text) <= MAX_CHARACTERS:
-        client.update_model_version(name, number, text)
-    client.set_model_version_tag(name, number, SHOWN, shown_digest(version))
 
 
 def _changes(wanted: dict[str, str], present: dict[str, str]) -> dict[str, str]:
     return {key: value for key, value in wanted.items() if present.get(key, "") != value}
 
 
-def _description(version: Version, experiment_id: str) -> str:
+def description(version: Version, experiment_id: str) -> str:
+    """The verdict, what belongs beside it, and links to the audits' reports, as Markdown."""
     links = [
         f"- [Audit of {audit.record.patients} patients{', external' * audit.record.external}: "
         f"{audit.record.verdict}{', not the standard audit' * (not audit.record.standard)}]"

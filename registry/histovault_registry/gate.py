@@ -75,17 +75,15 @@ def _fields(outcomes: Sequence[Outcome], unmet: bool = False) -> set[str]:
 
 
 def _not_spoken_to(version: Version, asked: set[str]) -> list[str]:
-    """A model that leans on the hospital, or fails elsewhere, passes only a policy that has a say on that."""
+    """Leaning on a site, scanner or batch, or failing elsewhere, passes only a policy that names it."""
     reasons = []
-    about = {name.partition(".")[2] for name in asked}
     for audit, finding in version.judgement.standing:
+        is_site = finding.by in version.sites
         if finding.by == VALIDATION and finding.troubled:
             field, allowed = "external_auroc", "external_auroc" in asked
-        elif finding.by in version.sites and finding.verdict == Verdict.CONFOUNDED:
-            field, allowed = (
-                "verdict.site",
-                "verdict" in asked or bool(about & {"site", finding.by.casefold()}),
-            )
+        elif (is_site or finding.by in audit.record.technical) and finding.verdict == Verdict.CONFOUNDED:
+            field = f"verdict.{'site' if is_site else finding.by}"
+            allowed = bool(asked & {"verdict", field.casefold(), f"verdict.{finding.by.casefold()}"})
         else:
             continue
         if not allowed:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from math import isnan
+from math import isnan, nan
 
 from histovault_registry.records import Audit, AuditRecord, Finding, Joint
 from histovault_registry.verdict import SIGNALS, VALIDATION, Verdict, headline, worst_signal
@@ -10,17 +10,19 @@ from histovault_registry.verdict import SIGNALS, VALIDATION, Verdict, headline, 
 VISIBLE_GAP = 0.02
 """A smaller fall does not show by itself why a finding is confounded, so its reason is added."""
 EXTERNAL_DROP = 0.10
+MIN_PATIENTS_TO_FAIL = 30
+"""A failure stands for good, so a pilot of a few patients cannot give one by a mere drop."""
 NO_SITE = (
-    "It was not tested by site. Add a column `site` to the table, name the column of hospitals with "
+    "It was not tested by site. Give the patients' hospitals in a column `site`, or name their column with "
     "--site-column, or state that there is only one with --single-site."
 )
 LONE_SLIDES = (
     "Its table names no patients, so one patient's slides may lie on both sides of a split. Train it with a "
     "column of patients, or state that each slide is one with --one-slide-per-patient."
 )
-SPELT_TWICE = (
-    "It took one patient's ids, spelt in two ways, for two patients, who may lie on both sides of a split. "
-    "Train it again."
+SPLIT_PATIENTS = (
+    "It took two ids of one patient for two patients, who may lie on both sides of a split. "
+    "Train it again, with one id for each patient."
 )
 NOT_STANDARD = (
     "Its training cohort lacks the standard audit. Run `histovault audit` on it with the default settings "
@@ -90,24 +92,29 @@ def judge(
     ):
         gaps.append("A target has no finding that decides. Audit it by a variable such as site.")
     verdict = Verdict.worst([*(finding.verdict for _, finding in standing), *["inconclusive"] * bool(gaps)])
-    return Judgement(verdict, standing, gaps, _joint(audits, external=leaked))
+    return Judgement(verdict, standing, gaps, _joint(audits, standing, external=leaked))
 
 
 def validation_finding(
-    target: str, patients: int, auroc: float, low: float, high: float, expected: float, metric: str
+    target: str, patients: int, found: Sequence[float], trained: Sequence[float] | None, metric: str
 ) -> Finding:
-    """Whether a model holds up on new patients, given its interval there and what it reached in training."""
+    """Whether a model holds up on new patients.
+
+    `found` is their AUROC with the ends of its interval, and `trained` that of cross-validation.
+    A version that has leaked has none to be held to.
+    """
+    (auroc, low, high), (expected, expected_low, *_) = found, trained or (nan, nan)
     figure = (
         f"On {patients:,} new patients the {metric} is {auroc:.2f} (95% interval {low:.2f} to {high:.2f})"
     )
     if high < 0.5:
         verdict, reason = "confounded", f"{figure}, which is below chance."
-    elif high < expected and auroc <= expected - EXTERNAL_DROP:
+    elif high < expected_low and auroc <= expected - EXTERNAL_DROP and patients >= MIN_PATIENTS_TO_FAIL:
         verdict, reason = "confounded", f"{figure}, against {expected:.2f} in training."
     elif not low > 0.5:
         verdict, reason = "inconclusive", f"{figure}, which is not shown to beat chance."
     else:
-        verdict, reason = "clear", ""
+        verdict, reason = "clear", f"{figure}."
     return Finding(target, VALIDATION, verdict, patients, auroc, reason=reason)
 
 
@@ -135,6 +142,9 @@ def describe(audit: Audit, finding: Finding) -> str:
 def _standing(audits: Sequence[Audit], clearing: Sequence[AuditRecord]) -> Iterator[tuple[Audit, Finding]]:
     clear: dict[tuple[str, str, str], int] = {}
     retested: set[tuple[str, str]] = set()
+    excused = {
+        (f.target, f.by) for record in clearing for f in record.findings if f.same_as and not record.external
+    }
     for record in clearing:
         for finding in _deciding(record):
             if finding.verdict == Verdict.CLEAR:
@@ -153,6 +163,8 @@ def _standing(audits: Sequence[Audit], clearing: Sequence[AuditRecord]) -> Itera
             is_clear = finding.verdict == Verdict.CLEAR
             if finding.verdict == Verdict.CONFOUNDED:
                 yield audit, finding
+            elif (finding.target, finding.by) in excused:
+                continue
             elif is_clear and not audit.deleted:
                 yield audit, finding if record.standard else finding._replace(verdict="")
             # A deleted clear finding needs a repeat on as many patients, and an inconclusive one on more.
@@ -201,10 +213,15 @@ def _untested(audits: Sequence[Audit], clearing: Sequence[AuditRecord]) -> list[
     ]
 
 
-def _joint(audits: Sequence[Audit], external: bool) -> dict[str, Joint]:
+def _joint(
+    audits: Sequence[Audit], standing: Sequence[tuple[Audit, Finding]], external: bool
+) -> dict[str, Joint]:
     """From the training cohort, which is the largest, unless that has leaked."""
     own = [audit for audit in audits if audit.record.external == external]
     known = {joint.target for a in own if a.record.standard and not a.deleted for joint in a.record.joint}
+    excused = {f.by for a in own if a.record.standard for f in a.record.findings if f.same_as}
+    excused -= {finding.by for _, finding in standing}
     tests = [joint for audit in own for joint in audit.record.joint if joint.target in known]
+    tests = [joint for joint in tests if excused.isdisjoint(joint.variables)]
     tests.sort(key=lambda joint: (list(SIGNALS).index(joint.signal), len(joint.variables)))
     return {joint.target: joint for joint in tests}

@@ -160,6 +160,7 @@ class AuditRecord:
         standard: Whether it is the standard audit. No other can clear anything.
         outdated: Whether release 0.1 made it in the usual way, so that the standard audit replaces it.
         sites: The variables that are sites.
+        technical: Those that are sites, scanners or batches.
         statements: What the user had stated.
         joint: For each target, the test against all the variables together.
         cohort: What to call the cohort, such as its file's name.
@@ -177,6 +178,7 @@ class AuditRecord:
     standard: bool = True
     outdated: bool = False
     sites: Sequence[str] = ()
+    technical: Sequence[str] = ()
     statements: Statements = field(default_factory=Statements)
     joint: Sequence[Joint] = ()
     cohort: str = ""

@@ -112,7 +112,7 @@ class Registry:
         names.check_model_name(name)
         digest = folder_digest(model_folder)
         listed = json.dumps({patient: list(slides) for patient, slides in patients.items()}).encode()
-        version_tags = tags.facts_tags(**_head(facts, digest, listed))
+        head = _head(facts, digest, listed)
         with self.backend.writing() as client, tempfile.TemporaryDirectory() as scratch:
             with runs.new_run(client, name, {"mlflow.user": _user()}) as run:
                 Path(scratch, PATIENTS_FILE).write_bytes(listed)
@@ -121,12 +121,28 @@ class Registry:
                 client.log_artifacts(run.run_id, scratch)
                 client.log_artifacts(run.run_id, str(model_folder), "model/data")
                 runs.log_training(client, run.run_id, facts)
+            # Training is repeatable, and the same files do not get a second chance under another number.
+            failed = {
+                audit.run_id: audit for twin in self._twins(digest) for audit in twin.failed_validations
+            }
+            draft = Version(
+                name=name, number=0, run_id="", created_ms=0, files="", audits=[*failed.values()], **head
+            )
+            own = {key: value for key, value in display.shown_tags(draft).items() if value}
+            own |= {tags.SHOWN: display.shown_digest(draft), **tags.facts_tags(**head)}
+            for audit in draft.audits:
+                own |= tags.audit_tags(audit)
             with unless_it_exists():
                 client.create_registered_model(names.to_mlflow(name))
-            source = f"{run.artifact_uri}/model"
-            created = client.create_model_version(names.to_mlflow(name), source, run.run_id, version_tags)
+            created = client.create_model_version(
+                names.to_mlflow(name),
+                f"{run.artifact_uri}/model",
+                run.run_id,
+                own,
+                description=display.description(draft, run.experiment_id),
+            )
             version = self.resolve(f"{name}@{created.version}")
-            self._show(client, version)
+            display.show_as_latest(client, version)
         return version
 
     def record_audit(self, version: Version, record: AuditRecord, folder: Path | None = None) -> Version:
@@ -156,6 +172,11 @@ class Registry:
                     client.set_model_version_tag(*place, key, value)
             version = self.find(str(version))
             self._show(client, version)
+            if run.run_id in (audit.run_id for audit in version.failed_validations):
+                for twin in (one for one in self._twins(version.weights_digest) if str(one) != str(version)):
+                    for key, value in tags.audit_tags(version.audits[-1]).items():
+                        client.set_model_version_tag(names.to_mlflow(twin.name), str(twin.number), key, value)
+                    self._show(client, self._look_up(str(twin)))
         return version
 
     def promote(self, reference: str, alias: str, accept: str | None = None) -> Version:
@@ -227,9 +248,14 @@ class Registry:
                     self._show(client, version)
         return serve(local, port) if local else Ui(self.backend.address)
 
+    def _twins(self, weights_digest: str) -> list[Version]:
+        return [self._upgraded(one) for one in self._read() if one.weights_digest == weights_digest]
+
     def _show(self, client: Any, version: Version) -> None:
         if version.shown != display.shown_digest(version):
-            display.show(client, version, latest=self._read(version.name)[-1].number == version.number)
+            if self._read(version.name)[-1].number == version.number:
+                display.show_as_latest(client, version)
+            display.show(client, version)
 
     def _read(self, name: str | None = None) -> list[Version]:
         stored, audit_runs = self.backend.read(None if name is None else names.to_mlflow(name))

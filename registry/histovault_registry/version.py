@@ -110,6 +110,22 @@ class Version:
         return stated
 
     @property
+    def synonyms(self) -> list[str]:
+        """The columns that were declared the same as a target, in an audit that could clear it."""
+        audits = (a for a in self.audits if not a.record.external and (a.record.standard or a.format == 1))
+        return sorted(
+            {finding.by for audit in audits for finding in audit.record.findings if finding.same_as}
+        )
+
+    @property
+    def failed_validations(self) -> list[Audit]:
+        """The external audits in which it did not hold up."""
+        failed = (
+            a for a, f in self.judgement.standing if (f.by, f.verdict) == (VALIDATION, Verdict.CONFOUNDED)
+        )
+        return list({audit.run_id: audit for audit in failed}.values())
+
+    @property
     def overrides(self) -> list[str]:
         """Why it has each alias that the gate would have refused it."""
         last = {promotion.alias: promotion for promotion in self.promotions}
@@ -123,9 +139,7 @@ class Version:
     def premises(self) -> list[str]:
         """What its verdict takes on trust."""
         stated, judged = self.statements, set(self.judgement.variables())
-        synonyms = sorted(
-            {f.by for audit in self.audits for f in audit.record.findings if f.same_as} - judged
-        )
+        synonyms = [name for name in self.synonyms if name not in judged]
         return [
             *["It is stated to come from a single site."] * (stated.single_site and not self.sites),
             *[f"Its sites are stated to be in '{stated.site_column}'."] * bool(stated.site_column),

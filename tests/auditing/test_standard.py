@@ -74,6 +74,21 @@ def test_numbered_hospitals_under_an_unknown_heading_are_not_taken_for_a_trend()
     assert (row["verdict"], row["levels"]) == ("confounded", 20)
 
 
+@pytest.mark.parametrize("spelling", ["%Y-%m-%d", "%d/%m/%Y", "%m/%d/%y %H:%M", "%d-%b-%Y"])
+def test_a_drift_over_the_dates_of_scanning_is_found(spelling):
+    table = predictions().assign(scanned=pd.date_range("2019-01-01", periods=800).strftime(spelling))
+    table["P_y"] += 0.3 * table.index / 400
+    row = finding(audit(table), "scanned")
+    assert (row["verdict"], row["levels"], row["scores_lowest"][:6]) == ("confounded", 4, "<=2019")
+
+
+def test_a_site_in_the_body_or_called_other_is_no_hospital():
+    table = predictions()
+    for values in (["Colon", "rectum"], ["left", "right"], ["Other"] * 9 + ["Leeds"]):
+        assert audit(table.assign(site=np.resize(values, 800))).verdict == "inconclusive"
+    assert audit(table.assign(site=np.resize(["Liverpool", "Lung Centre"], 800))).verdict == "clear"
+
+
 def test_follow_up_and_outcomes_are_never_chosen(tmp_path):
     table = predictions()
     outcomes = ["months", "event", "OS_STATUS", "demographic.days_to_death", "PFI.time", "Follow-up (years)"]

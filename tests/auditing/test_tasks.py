@@ -125,7 +125,7 @@ def test_the_hazard_ratio_is_adjusted_for_what_was_asked():
     terms = [table["risk"] / table["risk"].std(), table["grade"] == "G3", table["age"] / 10]
     fit = PHReg(table["months"], np.array(terms, float).T, table["status"] == "dead").fit()
     assert cox["hazard_ratio"].tolist() == pytest.approx(np.exp(fit.params))
-    assert set(cox["adjusted_for"]) == {"grade, age"}
+    assert set(cox["adjusted_for"]) == {"grade, age"} and "adjusted for grade, age." in str(result)
 
 
 def test_a_baseline_below_chance_adds_nothing_to_the_gain():

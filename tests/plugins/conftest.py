@@ -1,14 +1,14 @@
 import sys
 
 import pytest
-
-from histovault.cluster import connect
+from distributed import Client, LocalCluster
 
 
 @pytest.fixture(scope="module")
 def worker():
     """One worker process for all of a file's checks that need one."""
-    with connect(None, [{}]) as client:
+    options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "threads_per_worker": 1}
+    with LocalCluster(n_workers=1, **options) as cluster, Client(cluster, set_as_default=False) as client:
         yield client
 
 

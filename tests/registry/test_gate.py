@@ -93,6 +93,36 @@ def test_a_failed_external_validation_closes_the_gate_and_shows_everywhere(proje
         project.promote("m", "best")
 
 
+def test_the_same_files_under_another_number_have_failed_too(project, tables):
+    train(project, tables["good"], "before"), train(project, tables["good"])
+    project.audit("m", tables["backwards"])
+    train(project, tables["good"], "after")
+    assert project.models()["confounded_by"].tolist() == [["external validation"]] * 3
+
+
+def test_a_near_synonym_can_be_declared_later_and_is_remembered(project, tables):
+    table = tables["good"].assign(text=tables["good"]["y"].map({0: "negative", 1: "positive"}))
+    assert train(project, table).summary == "inconclusive for text; signal: unproven"
+    assert project.audit("m", by="sex", same_as="text").version_verdict == "inconclusive"
+    project.audit("m", same_as="text")
+    assert project.audit("m").standing.judgement.summary() == "clear of sex, site; signal: independent"
+
+
+def test_a_record_number_that_groups_cases_gives_the_patients(project, tables):
+    cases = (
+        tables["good"].sort_values(["y", "site"]).rename(columns={"patient": "case_id"}).drop(columns="sex")
+    )
+    cases["mrn"] = (
+        cases["y"].astype(str) + cases["site"] + (cases.groupby(["y", "site"]).cumcount() // 2).astype(str)
+    )
+    trained = train(
+        project, [cases[["slide", "case_id", "mrn"]], cases[["case_id", "y", "site"]]], audit=False
+    )
+    assert set(trained.predictions.index) == set(cases["mrn"])
+    insisted = train(project, cases, table_options=hv.TableOptions(patient_column="case_id"))
+    assert insisted.verdict == "inconclusive" and "two ids of one patient" in str(insisted.audit)
+
+
 def test_an_external_cohort_needs_no_other_columns(project, tables):
     train(project, tables["good"])
     assert project.audit("m", tables["unseen"][["patient", "slide", "y"]]).version_verdict == "clear"
@@ -189,7 +219,16 @@ def as_release_0_1(project, model, cohort=None, **options):
         key, place = tags.AUDIT + audit.run_id, (version.name, str(version.number))
         stored = json.loads(client.get_model_version(*place).tags[key])
         record = stored["record"]
-        for name in ("screened", "passed_over", "standard", "outdated", "sites", "statements", "joint"):
+        for name in (
+            "screened",
+            "passed_over",
+            "standard",
+            "outdated",
+            "sites",
+            "technical",
+            "statements",
+            "joint",
+        ):
             del record[name]
         record["findings"] = [
             row[:13] for row in record["findings"] if row[1] not in ("", "external validation")
@@ -226,7 +265,7 @@ def test_a_version_of_release_0_1_with_one_patient_under_two_ids_is_never_clear(
         train(project, table, audit=False)
     assert as_release_0_1(project, "m").verdict == "inconclusive"
     assert (
-        "spelt in two ways" in str(project.audit("m"))
+        "two ids of one patient" in str(project.audit("m"))
         and project.registry.resolve("m").verdict == "inconclusive"
     )
 

@@ -77,8 +77,20 @@ def test_a_policy_admits_a_site_effect_or_a_failure_elsewhere_only_by_name(proje
     for name, words in {"leans": "--adjust-for 'Medical Center'", "fails": "names `external_auroc`"}.items():
         with pytest.raises(PromotionRefused, match=words):
             project.promote(name, "research")
-    project.policy("research", "adjusted_auroc.site > 0.8 and (not external or external_auroc > 0.55)")
+    project.policy("research", "verdict.site != 'unaudited' and (not external or external_auroc > 0.55)")
     assert [project.promote(name, "research").verdict for name in ("leans", "fails")] == ["confounded"] * 2
+
+
+def test_a_scanner_needs_naming_too(project, registry):
+    audited(registry, SITE, finding("scanner", "confounded"), technical=["scanner"])
+    project.policy("research", "verdict.site == 'clear' and gain.scanner is missing")
+    with pytest.raises(PromotionRefused, match=r"names `verdict\.scanner`"):
+        project.promote("m", "research")
+
+
+def test_a_variable_that_no_version_has_is_pointed_out(cli, registry):
+    audited(registry, SITE)
+    assert "audited by 'stie'" in cli("models", "policy", "best", "--require", "verdict.stie == 'clear'").err
 
 
 def test_every_target_must_meet_it(project, registry):

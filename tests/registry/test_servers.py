@@ -75,7 +75,7 @@ def test_the_whole_flow_through_a_server(server, cli, tmp_path, monkeypatch):
     assert [(row["name"], row["aliases"]) for row in listed.json["models"]] == [("O'Brien/y", ["production"])]
     predicted = cli("predict", "O'Brien/y@production", "q000", "q001", "--json")
     assert [row["score"] > 0.5 for row in predicted.json["predictions"]] == [False, True]
-    assert listed.err == predicted.err == ""
+    assert (listed.err, predicted.err) == ("", "Scoring on cpu.\n")
     assert all(audit["report"] for audit in cli("models", "show", "O'Brien/y", "--json").json["audits"])
     assert len(Project().models_trained_on(patient="p007")) == 2
     assert cli("ui", "--json").json["url"].startswith(url)

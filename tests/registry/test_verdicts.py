@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from histovault_registry.judging import judge
+from histovault_registry.judging import judge, validation_finding
 from histovault_registry.records import Audit
 from support.registries import finding, record
 
@@ -126,3 +126,17 @@ def test_nothing_hides_confounding_and_no_deletion_leaves_clear(history, deleted
     assert (verdict == "confounded") == any(each.verdict == "confounded" for each in history)
     if deleted & set(range(len(history))):
         assert verdict != "clear"
+
+
+@pytest.mark.parametrize(
+    ("patients", "found", "verdict"),
+    [
+        (500, (0.85, 0.81, 0.88), "clear"),
+        (500, (0.70, 0.65, 0.75), "confounded"),
+        (40, (0.76, 0.55, 0.90), "clear"),
+        (12, (0.50, 0.20, 0.80), "inconclusive"),
+        (12, (0.05, 0.01, 0.30), "confounded"),
+    ],
+)
+def test_external_validation_of_a_model_of_0_91(patients, found, verdict):
+    assert validation_finding("MSI", patients, found, (0.91, 0.88, 0.93), "AUROC").verdict == verdict

@@ -46,7 +46,7 @@ def test_a_changed_forward_is_refused(project_and_train, monkeypatch):
 def test_a_model_without_a_probe_is_held_to_its_stored_scores(project_and_train, monkeypatch):
     project, train = project_and_train
     folder = train().saved.folder
-    for probe in folder.glob("*.probe"):
+    for probe in folder.glob("fold-*.json"):
         probe.unlink()
     SavedModel.load(folder, project.catalogue).check_unprobed(project.store)
     monkeypatch.setattr(Signed, "sign", -1)

@@ -26,18 +26,17 @@ def with_shift(external: Subject, trained: Subject, leaked: bool) -> Subject:
     for target in external.targets:
         table, metric = _shift(before[target.name], target), metric_name(target.task)
         # A leaked model's own figure is no standard to hold it to.
-        expected = np.nan if leaked else overall_auroc(before[target.name]).value
-        found = validation_finding(target.name, len(target.labels), *overall_auroc(target), expected, metric)
+        expected = None if leaked else overall_auroc(before[target.name])
+        found = validation_finding(target.name, len(target.labels), overall_auroc(target), expected, metric)
         row = {"target": found.target, "by": found.by, "verdict": found.verdict, "reason": found.reason}
         findings.append(
             row | {"n": found.patients, "auroc": found.auroc, "levels": 0, "decides": True, "failed": False}
         )
         tables = {"Shift from the training cohort": table}
         areas = table[table["measure"] == metric]
-        test = f" (p = {areas['p'].iloc[0]:.2g})" if len(areas) == 1 else ""
         remarks.append(
             f"{target.name}: the {metric} is {areas['external'].mean():.2f} on these new patients, and was "
-            f"{areas['training'].mean():.2f} in cross-validation{test}."
+            f"{areas['training'].mean():.2f} in cross-validation."
         )
         if target.task == "binary" and len(links := _links(before[target.name], target)):
             tables["Links that the label has in each cohort"] = links
@@ -57,7 +56,11 @@ def _shift(training: Target, external: Target) -> pd.DataFrame:
         is_new = (np.arange(len(scores)) >= len(training.labels)).astype(np.int64)
         times = None if training.times is None else np.r_[training.times, external.times]
         ranking = stats.rank_within(scores, labels, is_new, times)
-        p = normal_p(np.diff(ranking.value)[0], np.sqrt(ranking.variance.sum()))
+        p = (
+            normal_p(np.diff(ranking.value)[0], np.sqrt(ranking.variance.sum()))
+            if ranking.variance.all()
+            else np.nan
+        )
         rows.append([name, metric_name(training.task), *ranking.value, p])
         shares = np.bincount(is_new, labels) / np.bincount(is_new)
         rows.append([name, f"share of {groups[1]}", *shares, independence_test(labels, is_new)])

@@ -10,7 +10,7 @@ import pandas as pd
 from histovault.auditing.choosing import Plan, Planned, select_confounders
 from histovault.auditing.columns import find_candidates, with_tcga_site
 from histovault.auditing.request import Request
-from histovault.auditing.result import FINDING_COLUMNS, STRATUM_COLUMNS, AuditResult, Coverage
+from histovault.auditing.result import FINDING_COLUMNS, STRATUM_COLUMNS, TOO_THIN, AuditResult, Coverage
 from histovault.auditing.runner import TargetAudit
 from histovault.auditing.subject import Subject
 from histovault.auditing.variables import AS_LEVELS, TMB_CUT, check_levels, split_request, variable_of
@@ -112,8 +112,7 @@ def _carry_out(
     kept_findings, kept_strata = (
         [row for row in rows if row["by"] not in dropped] for rows in (findings, strata)
     )
-    why = "unrelated to the label, and the data are too thin to say more"
-    return kept_findings, kept_strata, passed_over | dict.fromkeys(sorted(dropped), why)
+    return kept_findings, kept_strata, passed_over | dict.fromkeys(sorted(dropped), TOO_THIN)
 
 
 def _table(rows: Sequence[dict[str, Any]], columns: str) -> pd.DataFrame:

@@ -42,6 +42,7 @@ def record_of(result: AuditResult) -> AuditRecord:
         passed_over=[(target, name) for target, own in coverage.items() for name in own.passed_over],
         standard=not result.departures,
         sites=sorted({name for own in coverage.values() for name in own.sites}),
+        technical=sorted(set(rows["by"][rows["technical"].eq(True)])),
         statements=result.statements,
         joint=[Joint(**row) for row in result.joint.dropna(subset="signal").to_dict("records")],
         cohort=short_name(subject.cohort),

@@ -17,6 +17,7 @@ from histovault_registry.records import Joint, Statements
 from histovault_registry.verdict import headline, worst_signal
 from histovault_registry.version import Version
 
+TOO_THIN = "unrelated to the label, and the data are too thin to say more"
 MOST_PRINTED_LINES = 12
 MOST_PRINTED_CAUTIONS = 4
 FINDING_COLUMNS = (
@@ -133,8 +134,12 @@ class AuditResult:
     def opening(self) -> list[str]:
         """What is said first: a version's standing verdict, and only then what this audit is worth."""
         caveat = f"This is not the standard audit: {', and '.join(self.departures)}."
+        counts = ", ".join(f"{count} {word}" for word, count in self.joint["signal"].value_counts().items())
+        several = [f"That is the worst of {len(self.joint)} targets. Their signals: {counts}."] * (
+            len(self.joint) > 1
+        )
         if self.standing is None:
-            return [self.summary, *[caveat] * bool(self.departures)]
+            return [self.summary, *several, *[caveat] * bool(self.departures)]
         (summary, *notes), missing = self.version_summary, self.missing
         said = [
             summary,
@@ -142,7 +147,11 @@ class AuditResult:
             *(n for n in notes if n not in missing),
         ]
         said += [f"This audit alone finds it {self.summary}."] * (self.summary != summary)
-        return said + [f"{caveat} It can make the verdict worse, never better."] * bool(self.departures)
+        return (
+            said
+            + several
+            + [f"{caveat} It can make the verdict worse, never better."] * bool(self.departures)
+        )
 
     @property
     def missing(self) -> list[str]:
@@ -186,6 +195,9 @@ class AuditResult:
             said += filter(None, [wording.signal_sentence(joint, task)])
             troubled = [line for line in lines if line.verdict != "clear" or len(lines) <= 3]
             said += map(str, troubled[:most])
+            said += [f"The report explains {len(troubled) - most} more."] * (len(troubled) > most > 1)
+            if (cox := self.tables.get("Cox regression") if task == "survival" else None) is not None:
+                said += filter(None, [wording.hazard_sentence(cox)])
             said += filter(None, [wording.weakest_sentence(lines, task)] * (most > 1))
         more = len(self.cautions) - MOST_PRINTED_CAUTIONS
         cautions = self.cautions[:MOST_PRINTED_CAUTIONS] + [f"There are {more} more cautions."] * (more > 0)

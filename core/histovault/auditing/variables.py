@@ -19,6 +19,13 @@ MOST_LEVELS = 2_000
 MOST_NUMBERED_LEVELS = 10
 AS_LEVELS = "levels"
 TMB_CUT = "10"
+_ANATOMY = (
+    r"(?i)^(?:(?:left|right|upper|lower|ascending|descending|transverse|sigmoid|proximal|distal)\b[ _-]*)*"
+    r"(?:colon|rectum|rectal|rectosigmoid|c[ae]+cum|breast|lung|lobe|liver|lymph node|skin|brain|"
+    r"bone|stomach|kidney|prostate|ovary|pancreas|o?esophagus|bladder|uterus|cervix|primary|metasta\w+)?(?:$|,)"
+)
+"""A `site` of such values is the tumour's, and no hospital."""
+_DATE = r"(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?([-/.]\d\d?[-/.]|[ -][A-Za-z]{3,9}[ -])(\d\d){1,2})([ T]\d.*)?"
 logger = logging.getLogger(__name__)
 
 
@@ -36,7 +43,16 @@ def variable_of(column: pd.Series, cut: str = "") -> Variable:
         values = labels.numbers(column).to_numpy()
         return Variable(name, cut, *_ranges(values, _cuts(name, cut)), values, role)
     codes, distinct = pd.factorize(column)
-    if not cut and (numbers := _numbers(name, distinct)) is not None:
+    if (
+        role == "site"
+        and np.append(distinct.str.contains(_ANATOMY), False)[codes].sum() > (codes >= 0).sum() / 2
+    ):
+        role = None
+    if (
+        not cut
+        and (numbers := _numbers(name, distinct)) is not None
+        and len(np.unique(numbers[np.isfinite(numbers)])) > 1
+    ):
         values = np.append(numbers, np.nan)[codes]
         return Variable(name, cut, *_ranges(values, _quartiles(values)), values, role)
     names = (
@@ -69,10 +85,18 @@ def check_levels(variable: Variable) -> Variable:
 
 
 def _numbers(name: str, distinct: pd.Index) -> np.ndarray | None:
-    """The values as numbers, unless they are few, or are codes such as those of sites."""
-    if len(distinct) <= MOST_NUMBERED_LEVELS or role_of(name) in TECHNICAL:
+    """The values as numbers, and dates as years, unless they are few or are codes such as those of sites."""
+    if len(distinct) <= MOST_NUMBERED_LEVELS:
         return None
     text = pd.Series(distinct, name=name)
+    if text.str.fullmatch(_DATE).mean() >= 0.8:
+        # Where day and month are swapped the year is still right, which is enough to show a drift.
+        first_parts = pd.to_numeric(text.str.extract(r"^(\d+)")[0])
+        day_first = bool(first_parts.between(13, 31).any())
+        dates = pd.to_datetime(text, errors="coerce", format="mixed", dayfirst=day_first, utc=True)
+        return (dates.dt.year + (dates.dt.dayofyear - 1) / 366).round(3).to_numpy(float)
+    if role_of(name) in TECHNICAL:
+        return None
     if labels.is_numeric(text):
         return labels.numbers(text).to_numpy()
     readable = text.str.match(NUMBER)

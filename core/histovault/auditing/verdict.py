@@ -6,16 +6,19 @@ from collections.abc import Mapping, Sequence
 from math import isnan, nan
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from histovault.errors import listing
 from histovault.plugin.analysis import AuditSettings, Variable
 from histovault.stats.roles import role_of
-from histovault_registry.judging import LONE_SLIDES, NO_SITE, SPELT_TWICE
+from histovault_registry.judging import LONE_SLIDES, NO_SITE, SPLIT_PATIENTS
 
 if TYPE_CHECKING:
     from histovault.auditing.request import Request
     from histovault.auditing.subject import Subject
 
 MIN_KNOWN_SITES_SHARE = 0.9
+NO_HOSPITAL = ("other", "others", "unspecified", "various", "misc", "none")
 NOTHING_TO_TEST = "There was nothing to test against. Add columns such as site, grade or sex."
 
 Row = Mapping[str, Any]
@@ -46,18 +49,23 @@ def missing_evidence(
     if subject.external:
         return []
     missing, stated = [], request.statements
-    known = max(((site.levels >= 0).mean() for site in sites if site.varies), default=0)
+    known = max((_known_share(site) for site in sites if site.varies), default=0)
     if 0 < known < MIN_KNOWN_SITES_SHARE and not request.by:
         missing.append(f"The site is known for only {known:.0%} of the patients. Fill it in for the others.")
     if not (known or stated.single_site or request.by):
         missing.append(NO_SITE)
     if subject.registered and subject.cohort.lone_slides and not stated.one_slide_per_patient:
         missing.append(LONE_SLIDES)
-    if subject.registered and subject.cohort.has_spellings:
-        missing.append(SPELT_TWICE)
+    if subject.registered and subject.cohort.splits_patients:
+        missing.append(SPLIT_PATIENTS)
     if not any(row["decides"] and row["levels"] for row in findings):
         missing.append(NOTHING_TO_TEST)
     return missing
+
+
+def _known_share(site: Variable) -> float:
+    named = [level.casefold() not in NO_HOSPITAL for level in site.level_names]
+    return float(np.array([*named, False])[site.levels].mean())
 
 
 def _faults(finding: Row, strata: Sequence[Row], task: str, settings: AuditSettings) -> list[str]:
@@ -71,7 +79,7 @@ def _faults(finding: Row, strata: Sequence[Row], task: str, settings: AuditSetti
         effect = (
             f"So part of the {metric} comes from {by}."
             if gap >= settings.gap
-            else f"So one threshold would not suit every {by}."
+            else "So the same score means different things in these groups."
         )
         faults.append(
             f"Among patients with {alike}, scores are higher where {by} is {finding['scores_highest']} "

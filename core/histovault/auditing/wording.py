@@ -10,6 +10,7 @@ from histovault.auditing.variables import AS_LEVELS
 from histovault.auditing.verdict import Row, cannot_be_told_apart, metric_name
 from histovault.errors import listing
 from histovault.plugin.analysis import VERDICTS, AuditSettings
+from histovault.stats.prognosis import RISK_TERM
 from histovault.stats.roles import role_of
 from histovault_registry.verdict import SIGNALS, VALIDATION
 
@@ -107,7 +108,9 @@ def _figures(row: Row, strata: list[dict[str, Any]]) -> str:
         text += f"; {row['by']} alone does no better than chance"
     elif not isnan(row["baseline_auroc"]):
         text += f"; {row['by']} alone gives {row['baseline_auroc']:.2f}"
-        if row["baseline_auroc"] >= 0.55 and row["gain_low"] <= 0:
+        if row["gain_high"] < 0:
+            text += ", which is better"
+        elif row["baseline_auroc"] >= 0.55 and row["gain_low"] <= 0:
             text += (
                 ", and the model's lead over that could be chance"
                 if row["gain"] > 0
@@ -121,9 +124,9 @@ def _over_classes(
 ) -> tuple[str, str]:
     target, by = rows[0]["target"], rows[0]["by"]
     entangled = sum(cannot_be_told_apart(row, settings) for row in rows)
-    means = pd.DataFrame(rows)[["auroc", "adjusted_auroc", "baseline_auroc", "gain", "gain_low"]].mean(
-        skipna=False
-    )
+    means = pd.DataFrame(rows)[
+        ["auroc", "adjusted_auroc", "baseline_auroc", "gain", "gain_low", "gain_high"]
+    ].mean(skipna=False)
     figures = _figures({"by": by, **means}, strata)
     reasons = []
     if entangled:
@@ -158,8 +161,10 @@ def signal_sentence(joint: Row, task: str) -> str:
         return ""
     variables, metric = joint["variables"], metric_name(task)
     answer = f"{SIGNALS[joint['signal']]} (signal: {joint['signal']})."
-    if not variables or joint["signal"] == "none":
+    if joint["signal"] == "none":
         return answer
+    if not variables:
+        return f"The model beats chance, but there was no variable to hold fixed (signal: {joint['signal']})."
     named = listing(variables) if len(variables) <= 5 else f"all {len(variables)} variables"
     digits = 3 if abs(joint["combined_auroc"] - joint["known_auroc"]) < 0.02 else 2
     if isnan(joint["joint_auroc"]):
@@ -187,6 +192,17 @@ def weakest_sentence(lines: list[Line], task: str) -> str:
     return (
         f"The weakest subgroup that is large enough to judge is where {weakest['by']} is {level}: "
         f"{weakest['auroc']:.2f}{_interval(weakest)} in {weakest['n']:,} patients."
+    )
+
+
+def hazard_sentence(cox: pd.DataFrame) -> str:
+    """The risk score's hazard ratio in the last model of a Cox table, and what that is adjusted for."""
+    row = cox[cox["model"] == cox["model"].iloc[-1]].iloc[0]
+    if row["term"] != RISK_TERM or isnan(row["hazard_ratio"]):
+        return ""
+    return (
+        f"One standard deviation of the score has a hazard ratio of {row['hazard_ratio']:.2f} (95% interval "
+        f"{row['low']:.2f} to {row['high']:.2f}), adjusted for {row['adjusted_for'] or 'nothing'}."
     )
 
 

@@ -266,7 +266,7 @@ def _variables(row: Any) -> str:
         "confounded": ("by", row.confounded_by),
         "inconclusive": ("for", row.inconclusive_for),
     }.get(row.verdict, ("of", row.tested))
-    return f"{word} {listing(names, 4)}" if names else ""
+    return f"{word} {listing(names, 4)}" if names else "(`models show` says why)" * (word == "for")
 
 
 def _print_models(table: pd.DataFrame, as_json: bool) -> None:

@@ -17,7 +17,7 @@ import xxhash
 
 from histovault.cohort.cells import TEXT, arrow_text
 from histovault.cohort.columns import ID_NAMES, SLIDE_NAMES, bare, find_column, matching_columns
-from histovault.cohort.ids import SlideIndex, barcode, patient_key
+from histovault.cohort.ids import SlideIndex, barcode, grouping_column, patient_key
 from histovault.cohort.tables import text_frame
 from histovault.errors import InputError, listing
 
@@ -69,9 +69,13 @@ class Cohort:
         return self.table.attrs.get("sources", (self.source,))
 
     @cached_property
-    def has_spellings(self) -> bool:
-        """Whether one patient stands in it under two ids, as release 0.1 allowed."""
-        return len(set(map(patient_key, self.table.index))) < len(self)
+    def splits_patients(self) -> bool:
+        """Whether one patient stands in it under two ids: two spellings, or two cases with one number."""
+        ids = self.table.index
+        return (
+            len(set(map(patient_key, ids))) < len(ids)
+            or grouping_column(self.table, ids.to_series()) is not None
+        )
 
     def column(self, name: str) -> pd.Series:
         """The column that a user named. It is refused if a patient's rows disagree on it."""

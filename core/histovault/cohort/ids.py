@@ -7,9 +7,14 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 from functools import cached_property
+from typing import TYPE_CHECKING
 
+from histovault.cohort.columns import PATIENT_NAMES, bare
 from histovault.errors import InputError, listing
 from histovault.slides.sources import SLIDE_EXTENSIONS
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 _EXTENSION = re.compile(
     rf"(\.ome)?({'|'.join(map(re.escape, SLIDE_EXTENSIONS))}|\.(h5|hdf5|pt|pth|npy|npz|zarr))$", re.IGNORECASE
@@ -24,6 +29,7 @@ _WHOLE_NUMBER = re.compile(r"(-?\d+)(?:\.0*|,00?)?")
 # Cyrillic and Greek letters whose capitals look like Latin ones.
 _LOOKALIKES = str.maketrans("авекмнорстхαβεζηικμνορτυχ−", "abekmhopctxabezhikmnoptyx-")
 MIN_DIGITS_TO_DOUBT = 4
+MAX_CASES_PER_PATIENT = 20
 
 
 def without_extension(name: str) -> str:
@@ -92,6 +98,18 @@ def respellings(names: Iterable[str], fixed: Collection[str], source: str) -> di
             "Write one patient's ids alike, and let two patients' ids differ in a letter or digit."
         )
     return others
+
+
+def grouping_column(cells: pd.DataFrame, patients: pd.Series) -> pd.Series | None:
+    """A column of patient ids in which several of these `patients` are one, as cases share a number."""
+    for name in (name for name in cells if bare(name) in PATIENT_NAMES):
+        known = cells[name].notna() & patients.notna()
+        groups, count = cells[name][known], patients[known].nunique()
+        # A `subject` or `donor` of a few values is a label.
+        is_ids = max(count / MAX_CASES_PER_PATIENT, 5) < groups.nunique() < count
+        if is_ids and groups.groupby(patients[known]).nunique().max() == 1:
+            return cells[name]
+    return None
 
 
 def is_normal_tissue(name: str) -> bool:

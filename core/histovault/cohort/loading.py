@@ -18,7 +18,15 @@ from histovault.cohort.cohort import Cohort
 from histovault.cohort.columns import ID_NAMES, bare, find_column, matching_columns, spelling
 from histovault.cohort.ids import without_extension
 from histovault.cohort.options import TableOptions
-from histovault.cohort.rows import Ids, Rows, assign_patients, merge_spellings, rows_of_cohort, rows_of_table
+from histovault.cohort.rows import (
+    Ids,
+    Rows,
+    assign_patients,
+    merge_cases,
+    merge_spellings,
+    rows_of_cohort,
+    rows_of_table,
+)
 from histovault.cohort.tables import UNNAMED, TableSource, read_table, text_frame
 from histovault.errors import InputError, listing
 
@@ -44,7 +52,11 @@ def load_cohort(
     sources = tuple(dict.fromkeys(name for rows in parts for name in rows.sources))
     source = " and ".join(sources)
     has_ids = all(rows.has_ids for rows in parts)
-    notes = assign_patients(parts) + merge_spellings(parts, source) if has_ids else _number_rows(parts)
+    notes = (
+        assign_patients(parts) + merge_cases(parts) + merge_spellings(parts, source)
+        if has_ids
+        else _number_rows(parts)
+    )
     notes += _unmatched(parts)
     patients = pd.Index(
         sorted({name for rows in parts for name in rows.patients if name}), TEXT, name="patient"

@@ -10,7 +10,15 @@ import pandas as pd
 from histovault.cohort import columns
 from histovault.cohort.cells import arrow_text
 from histovault.cohort.cohort import Cohort
-from histovault.cohort.ids import SlideIndex, barcode, patient_id, patient_key, respellings, slide_stem
+from histovault.cohort.ids import (
+    SlideIndex,
+    barcode,
+    grouping_column,
+    patient_id,
+    patient_key,
+    respellings,
+    slide_stem,
+)
 from histovault.cohort.options import TableOptions
 from histovault.cohort.tables import UNNAMED
 from histovault.errors import InputError, listing
@@ -23,6 +31,7 @@ class Rows:
     """One table, with its ids apart from its other cells. A list of ids is empty if it has no such column.
 
     `other_slides` has the further columns that may name the slides. The patients of a `Cohort` are `settled`.
+    `groups` is another column of patient ids, in which several of `patients` are one.
     """
 
     sources: tuple[str, ...]
@@ -32,6 +41,7 @@ class Rows:
     samples: Ids = field(default_factory=list)
     conflicts: Mapping[str, str] = field(default_factory=dict)
     other_slides: Mapping[str, Ids] = field(default_factory=dict)
+    groups: pd.Series | None = None
     settled: bool = False
     lone_slides: bool = False
 
@@ -65,6 +75,7 @@ def rows_of_table(table: pd.DataFrame, options: TableOptions) -> Rows:
     patients, slides, samples = (_ids(table, name) for name in (patient, slide, sample))
     cells = table.drop(columns=[name for name in {patient, slide, sample} if name])
     owners = [name and patient_id(name) for name in patients]
+    groups = None if not patient or options.patient_column else grouping_column(cells, table[patient])
     # A bare `id` often counts rows, and would match numbered slides by chance.
     others = {
         name: _ids(table, name)
@@ -72,7 +83,15 @@ def rows_of_table(table: pd.DataFrame, options: TableOptions) -> Rows:
         if name not in (patient, slide) and columns.bare(name) != "id"
         if columns.bare(name) in columns.SLIDE_NAMES + columns.SAMPLE_NAMES
     }
-    return Rows((table.attrs["source"],), cells, owners, slides, samples or patients, other_slides=others)
+    return Rows(
+        (table.attrs["source"],),
+        cells,
+        owners,
+        slides,
+        samples or patients,
+        other_slides=others,
+        groups=groups,
+    )
 
 
 def rows_of_cohort(cohort: Cohort) -> Rows:
@@ -120,6 +139,23 @@ def assign_patients(tables: Sequence[Rows]) -> list[str]:
             )
         if nameless := [row for row, name in zip(rows.cells.index, rows.patients, strict=True) if not name]:
             notes.append(f"Rows of {rows.source} that name nobody are left out: {listing(nameless)}.")
+    return notes
+
+
+def merge_cases(tables: Sequence[Rows]) -> list[str]:
+    """Where cases or accessions were taken for patients, give the ids that group them. Returns notes."""
+    notes, fixed = [], {name for rows in tables if rows.settled for name in rows.patients}
+    for source in tables:
+        if source.groups is not None and fixed.isdisjoint(source.patients):
+            pairs = zip(source.patients, arrow_text(source.groups).to_pylist(), strict=True)
+            owners = {case: patient_id(owner) for case, owner in pairs if case and owner}
+            for rows in tables:
+                rows.patients = [name and owners.get(name, name) for name in rows.patients]
+            source.cells = source.cells.drop(columns=source.groups.name)
+            notes.append(
+                f"The patients of {source.source} are taken from '{source.groups.name}', which groups its "
+                "other ids. If that is wrong, name the column with --patient-column."
+            )
     return notes
 
 

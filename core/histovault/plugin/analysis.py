@@ -116,6 +116,11 @@ class Variable:
     role: str | None = None
     named: bool = False
 
+    def __post_init__(self) -> None:
+        for array in (self.levels, self.values):
+            if array is not None:
+                array.flags.writeable = False  # all analyses share it
+
     @property
     def numbers(self) -> np.ndarray | None:
         """The values, unless a cut was given."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import tempfile
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from histovault.auditing.request import Names, Request, configured, names_of, tables_of
@@ -76,7 +77,8 @@ class AuditVerbs(Workspace):
             subject = versions.given_patients(
                 trained, saved, tables, table_options, self.store.open(name) if name else None
             )
-        result = run_audit(subject, request)
+        stated_before = [name for name in version.synonyms if name in subject.cohort.table]
+        result = run_audit(subject, replace(request, same_as=names_of([*request.same_as, *stated_before])))
         record = record_of(result)
         result.standing = version.with_audit(record)
         if report:

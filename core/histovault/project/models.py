@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from histovault.errors import InputError
+from histovault.errors import InputError, RegistryError
 from histovault.project.workspace import Workspace
 
 if TYPE_CHECKING:
@@ -112,6 +112,7 @@ class ModelVerbs(Workspace):
         Returns:
             Its policies, the oldest first, with who set each and when. `current` marks the one in force.
         """
+        from histovault.versions.listing import list_versions
         from histovault_registry.tables import policies_table
 
         if require is not None or remove:
@@ -119,7 +120,12 @@ class ModelVerbs(Workspace):
                 raise InputError("Name an ALIAS, and give it either --require EXPRESSION or --remove.")
             self.registry.set_policy(alias, (require or "").strip())
             policy = self.registry.policy(alias)
-            for version in self.registry.versions():
+            versions = self.registry.versions()
+            try:
+                list_versions(versions, policy.require if policy else None)
+            except RegistryError as error:  # a variable may be misspelt, or be one that is yet to come
+                log.warning("The policy is kept, but check it. %s", error)
+            for version in versions:
                 if alias in version.aliases and self.registry.refusal(version, alias, policy):
                     log.warning("%s keeps the alias '%s', but would not be given it now.", version, alias)
         return policies_table(

@@ -20,12 +20,12 @@ def write_audit(result: AuditResult, path: str | os.PathLike[str]) -> Path:
     for title, table in [*tables.items(), *result.tables.items()]:
         bundle.table(title, table)
     save_audit(result, bundle.folder)
-    detailed = set(result.metrics.nlargest(MAX_DETAILED_TARGETS, "auroc")["target"])
+    targets = [result.subject.targets[at] for at in (-result.metrics["auroc"]).argsort(kind="stable")]
     return bundle.finish(
         "audit.html",
         title=f"Audit of {result.subject.title}",
         result=result,
-        chapters=[Chapter(result, one, bundle, one.name in detailed) for one in result.subject.targets],
+        chapters=[Chapter(result, one, bundle, at < MAX_DETAILED_TARGETS) for at, one in enumerate(targets)],
         cohort=short_name(result.subject.cohort),
         date=datetime.date.today().isoformat(),
         findings_map=findings_map(result, bundle),

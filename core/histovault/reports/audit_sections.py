@@ -10,7 +10,7 @@ from markupsafe import Markup
 
 from histovault.auditing import wording
 from histovault.auditing.cohort_shift import label_and_flags
-from histovault.auditing.result import FINDING_COLUMNS, AuditResult
+from histovault.auditing.result import FINDING_COLUMNS, TOO_THIN, AuditResult
 from histovault.auditing.screening import associations
 from histovault.auditing.verdict import Row, metric_name
 from histovault.auditing.wording import Line
@@ -73,6 +73,9 @@ class Chapter:
         self.weakest = wording.weakest_sentence(self.lines, target.task)
         clear = [line.by for line in self.lines if line.verdict == "clear"]
         self.clear = listing([*clear, *self.coverage.screened], 40)
+        self.too_thin = listing(
+            (name for name, why in self.coverage.passed_over.items() if why == TOO_THIN), 40
+        )
         self.by_class = target.task == "multiclass"
         self.probabilities = not isnan(self.metrics.get("brier", np.nan))
 

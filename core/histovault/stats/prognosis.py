@@ -10,6 +10,7 @@ from histovault.stats.roles import column_for, role_of
 from histovault.stats.survival import cox_regression, logrank_test
 
 EVERYONE = "All patients"
+RISK_TERM = "risk score, per SD"
 FEWEST_EVENTS = 3
 
 
@@ -69,7 +70,7 @@ def prognosis_tables(
         for name, mask in stage_groups(covariates).items()
     ]
     by_fold = pd.Series(risks, covariates.index).groupby(_groups(risks, folds))
-    risk = ((risks - by_fold.transform("mean")) / by_fold.transform("std")).rename("risk score, per SD")
+    risk = ((risks - by_fold.transform("mean")) / by_fold.transform("std")).rename(RISK_TERM)
     columns = adjust_for or _clinical_columns(covariates)
     others = [(name, term) for name, column in columns.items() for term in _terms(name, column, events)]
     fits = []

@@ -140,7 +140,7 @@ class FoldModel:
         own = {name: tensor.cpu().contiguous().clone() for name, tensor in tensors.items()}
         files = {"safetensors": safetensors.torch.save(own)}
         if self.network is not None or self.estimators:
-            files["probe"] = json.dumps(self.probe().tolist()).encode()
+            files["json"] = json.dumps({"probe": self.probe().tolist()}).encode()
         if self.estimators:
             files["skops"] = estimators.dump(self.estimators, self.design)
         return files
@@ -165,6 +165,6 @@ class FoldModel:
                     f"The saved weights do not fit the installed '{design.spec.name}': "
                     f"{' '.join(str(error).split())[:300]}. Install the version that trained the model."
                 ) from None
-        if "probe" in files:
-            model.check_repeats(model.probe(), np.array(json.loads(files["probe"])))
+        if "json" in files:
+            model.check_repeats(model.probe(), np.array(json.loads(files["json"])["probe"]))
         return model

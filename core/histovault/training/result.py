@@ -107,7 +107,7 @@ class TrainingResult(TrainedModel):
                         "target": target.name,
                         "aggregator": one.aggregator,
                         "patients": int(metrics["patients"]),
-                        "lost": len(one.lost),
+                        "lost": len(one.lost) + _unlabelled(one.saved, target),
                         name: metrics[name],
                         "low": metrics[f"{name}_low"],
                         "high": metrics[f"{name}_high"],
@@ -130,6 +130,12 @@ class TrainingResult(TrainedModel):
 
     def _tables(self) -> list[pd.DataFrame]:
         return [table for table in (self.table, self.strata) if len(table)]
+
+
+def _unlabelled(saved: SavedModel, target: Target) -> int:
+    """The patients who took part in a joint model without this target's label."""
+    several = len(saved.targets) > 1
+    return int((~known(target.encode(saved.cohort.table.loc[saved.splits.index]))).sum()) if several else 0
 
 
 def _tested(saved: SavedModel, target: Target) -> tuple[pd.DataFrame, np.ndarray, np.ndarray]:

@@ -203,7 +203,7 @@ class SavedModel:
 
     def check_unprobed(self, store: FeatureStore) -> None:
         """Hold another package's model of release 0.1, which stored no probe, to its out-of-fold scores."""
-        probed = any(self.folder.glob("*.probe")) or self.facts["plugin"]["package"] == "histovault"
+        probed = any(self.folder.glob("fold-*.json")) or self.facts["plugin"]["package"] == "histovault"
         if probed or self.features not in store:
             return
         stored, tested = store.open(self.features), self.predictions["fold"] == self.facts["folds"][0]

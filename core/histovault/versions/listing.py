@@ -43,7 +43,7 @@ def list_versions(
 def policy_outcomes(expression: str, versions: Sequence[Version]) -> list[Outcome]:
     """Whether each target of each version meets an expression, and what it has for each of its tests."""
     table = ModelTable(versions, strict=False)
-    met, clauses = evaluate(table.rows, expression, table.extra_field, CHOICES)
+    met, clauses = evaluate(table.rows, expression, table.extra_field, CHOICES, "--require")
     return [
         Outcome(
             target,

@@ -24,7 +24,10 @@ Fetch = Callable[[str, str], Path]
 def upgraded(version: Version, audit: Audit, fetch: Fetch) -> AuditRecord:
     """The record, with whether it amounts to the standard audit or, if external, whether it was passed."""
     record = audit.record
-    record = replace(record, sites=sorted({f.by for f in record.findings if role_of(f.by) == "site"}))
+    technical = sorted({finding.by for finding in record.findings if role_of(finding.by) in TECHNICAL})
+    record = replace(
+        record, technical=technical, sites=[name for name in technical if role_of(name) == "site"]
+    )
     # Nothing that its files could add would change anything for such a version.
     if (
         not record.external
@@ -57,7 +60,7 @@ def _is_complete(version: Version, record: AuditRecord, rows: list[dict[str, Any
         cohort = with_tcga_site(Cohort.load(fetch(version.run_id, "model/data/cohort.json")))
     except (OSError, ValueError, KeyError):
         return False
-    if cohort.lone_slides or cohort.has_spellings:
+    if cohort.lone_slides or cohort.splits_patients:
         return False
     model = _document(fetch(version.run_id, "model/data/model.json"))
     labels = {target[key] for target in model.get("targets", ()) for key in ("name", "time", "event")}
@@ -68,11 +71,9 @@ def _is_complete(version: Version, record: AuditRecord, rows: list[dict[str, Any
         for f in record.findings
         if not (f.same_as and role_of(f.by) in TECHNICAL)
     }
+    sites = [one.name for one in variables if one.role == "site"]
     return all(
-        any(
-            judged.get((target.name, site), 0) >= MIN_KNOWN_SITES_SHARE * record.patients
-            for site in record.sites
-        )
+        any(judged.get((target.name, site), 0) >= MIN_KNOWN_SITES_SHARE * record.patients for site in sites)
         and all(
             (target.name, one.name) in judged and cuts.get(one.name, "") == one.cut
             for one in variables
@@ -87,11 +88,13 @@ def _validations(version: Version, record: AuditRecord, metrics: dict[str, list[
     for target in (target for target in version.facts.targets if target.name in record.auroc):
         auroc, row = record.auroc[target.name], rows.get(target.name, {})
         low, high = (auroc if row.get(end) is None else row[end] for end in ("auroc_low", "auroc_high"))
-        pooled = target.metrics.get("pooled_auroc", target.metrics.get("pooled_c_index", nan))
-        expected = nan if version.facts.leaked else pooled
+        name = "c_index" if target.task == "survival" else "auroc"
+        trained = (
+            None if version.facts.leaked else [target.metrics.get(key, nan) for key in (name, f"{name}_low")]
+        )
         findings.append(
             validation_finding(
-                target.name, record.patients, auroc, low, high, expected, metric_name(target.task)
+                target.name, record.patients, (auroc, low, high), trained, metric_name(target.task)
             )
         )
     return findings

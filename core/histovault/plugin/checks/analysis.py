@@ -10,7 +10,7 @@ import pandas as pd
 
 from histovault.auditing.runner import checked_evidence
 from histovault.auditing.samples import sample_inputs
-from histovault.plugin.analysis import AnalysisSpec, Case, Evidence, Target
+from histovault.plugin.analysis import AnalysisSpec, Case, Evidence, Target, Variable
 from histovault.plugin.checks.trial import Trial, alike, check, require
 
 NOT_APPLICABLE = "Return None, or NaN for a single value, where the analysis does not apply."
@@ -45,8 +45,9 @@ class AnalysisTrial(Trial[AnalysisSpec]):
         self._run(subject := self._usual())
         for part in fields(subject):
             now, before = getattr(subject, part.name), getattr(self._usual(), part.name)
-            same = now.equals(before) if isinstance(now, pd.DataFrame) else np.array_equal(now, before)
-            require(same, f"It changed `{part.name}`, which other analyses share. Work on a copy.")
+            require(
+                _same(now, before), f"It changed `{part.name}`, which other analyses share. Work on a copy."
+            )
 
     @check(
         "every task and small strata",
@@ -85,3 +86,11 @@ class AnalysisTrial(Trial[AnalysisSpec]):
         require(evidence.verdict in (None, "clear") or evidence.reason, "Give the verdict a `reason`.")
         require(evidence.p is None or not (evidence.p < 0 or evidence.p > 1), "Keep `p` between 0 and 1.")
         return evidence
+
+
+def _same(now: Any, before: Any) -> bool:
+    if isinstance(now, Variable):
+        return np.array_equal(now.levels, before.levels) and _same(now.values, before.values)
+    if isinstance(now, tuple):
+        return all(map(_same, now, before))
+    return now.equals(before) if isinstance(now, pd.DataFrame) else np.array_equal(now, before)
