@@ -53,6 +53,7 @@ def wide() -> Iterator[dict]:
     for index in range(100 - len(breast.columns) + 2):
         copied = genes[:, index % genes.shape[1]]
         breast[f"gene {index}"] = np.where(random.random(count) < 0.5, copied, random.permutation(copied))
+    breast = breast.copy()  # In one block, or pandas warns at each trial.
     risk = 1.5 * breast["TP53"] + (breast["grade"] == "G3") + breast["gene 0"]
     for scenario in ("ideal", "ideal, rare label", "cause", "ideal, survival", "cause, survival"):
         confounded = 0
