@@ -16,6 +16,7 @@ FOCUS = np.dtype([("sharpness", np.float32), ("telling", bool)])
 WORKING_MPP = 1.6
 MAX_WORKING_MPP = 2.0
 MAX_SCAN_MPP = 0.75
+MAX_FACTOR = 255  # so many bytes add up within 16 bits
 # The edges of nuclei, and groups of cells.
 FINE_CYCLES_PER_UM = (0.165, 0.235)
 COARSE_CYCLES_PER_UM = (0.03, 0.065)
@@ -82,9 +83,13 @@ def _reduced(pixels: np.ndarray, mpp: float, scan_mpp: float) -> tuple[Image.Ima
     """The picture at about the working size, and the size that its pixels count as."""
     # Pixels that are too coarse to hold the fine band count as smaller, and so are judged by what they hold.
     mpp /= max(1.0, scan_mpp / MAX_SCAN_MPP, mpp / MAX_WORKING_MPP)
-    factor = round(WORKING_MPP / mpp)
-    height, width = (max(1, side // factor * factor) for side in pixels.shape[:2])
-    return Image.fromarray(pixels).reduce(factor, (0, 0, width, height)), mpp * factor
+    factor = min(round(WORKING_MPP / mpp), *pixels.shape[:2], MAX_FACTOR)
+    height, width = (side // factor * factor for side in pixels.shape[:2])
+    # Rows are merged first, since handing Pillow the whole tile costs more than all the rest.
+    rows = pixels[:height, :width].reshape(-1, factor, width, 3).sum(axis=1, dtype=np.uint16)
+    return Image.fromarray(((rows + factor // 2) // factor).astype(np.uint8)).reduce(
+        (factor, 1)
+    ), mpp * factor
 
 
 @lru_cache(maxsize=16)
