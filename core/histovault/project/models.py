@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import gc
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -23,6 +25,18 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Thousands of records hold no cycle, and searching them for one would take half of a query's time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 class ModelVerbs(Workspace):
     """Asking the registry. A `model` is `NAME` (its latest version), `NAME@VERSION` or `NAME@ALIAS`."""
 
@@ -37,7 +51,8 @@ class ModelVerbs(Workspace):
         """
         from histovault.versions.listing import list_versions
 
-        return list_versions(self.registry.versions(), where, sort)
+        with _collector_paused():
+            return list_versions(self.registry.versions(), where, sort)
 
     def findings(self, where: str | None = None) -> pd.DataFrame:
         """List every finding of every audit of every version.
@@ -49,7 +64,8 @@ class ModelVerbs(Workspace):
         from histovault.versions.listing import CHOICES
         from histovault_registry.tables import findings_table
 
-        table = findings_table(self.registry.versions())
+        with _collector_paused():
+            table = findings_table(self.registry.versions())
         return table if where is None else table[select(table, where, choices=CHOICES)].reset_index(drop=True)
 
     def model(self, model: str) -> ModelCard:
