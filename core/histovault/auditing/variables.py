@@ -94,7 +94,7 @@ def _numbers(name: str, distinct: pd.Index) -> np.ndarray | None:
         first_parts = pd.to_numeric(text.str.extract(r"^(\d+)")[0])
         day_first = bool(first_parts.between(13, 31).any())
         dates = pd.to_datetime(text, errors="coerce", format="mixed", dayfirst=day_first, utc=True)
-        return (dates.dt.year + (dates.dt.dayofyear - 1) / 366).round(3).to_numpy(float)
+        return (dates.dt.year + (dates.dt.day_of_year - 1) / 366).round(3).to_numpy(float)
     if role_of(name) in TECHNICAL:
         return None
     if labels.is_numeric(text):
